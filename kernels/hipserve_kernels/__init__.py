@@ -1,0 +1,1 @@
+"""Device code: Triton functions, HIP sources and NumPy kernels."""

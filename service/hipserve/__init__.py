@@ -1,0 +1,1 @@
+"""hipserve compiles hipDNN graphs and runs them on GPUs."""
