@@ -67,10 +67,10 @@ class Builder:
             ragged_offset_multiplier=ragged_offset_multiplier,
             alignment=alignment,
             inferred=_EVERYTHING,
-            on_change=self._changed,
+            on_change=self.changed,
         )
         self.tensors.append(tensor)
-        self._changed()
+        self.changed()
         self.default_type(tensor)
         if dim is not None or is_pass_by_value:
             tensor.set_dim((1,) if dim is None else dim)
@@ -99,14 +99,14 @@ class Builder:
         Outputs that it always has are made here; pass True for an optional one. A number given for an input becomes a
         baked scalar, and None leaves a field at its default.
         """
-        for field in kind.input_fields + kind.declared:
+        for field in kind.declared:
             if field.name in fields or (field.type is Output and not field.optional):
                 fields[field.name] = self._argument(field, fields.get(field.name))
         compute = self.compute_data_type if compute_data_type is None else DataType.of(compute_data_type)
         given = {key: value for key, value in fields.items() if value is not None}
         node = kind(name=name, compute_data_type=compute, **given)
         self.nodes.append(node)
-        self._changed()
+        self.changed()
         # Shapes are known early where they can be. Errors wait for validation, as a setter may yet mend them.
         known = [*node.inputs, *(tensor for tensor in node.outputs if "dims" not in tensor.inferred)]
         if all(extent > 0 for tensor in known for extent in tensor.dims):
@@ -128,5 +128,6 @@ class Builder:
                 raise TypeError(f"{field.name} takes a Tensor or a number, not {type(value).__name__}")
         return None if value is None else field.coerce(value)
 
-    def _changed(self) -> None:
+    def changed(self) -> None:
+        """Have the next use validate again."""
         self._structure = None

@@ -15,6 +15,8 @@ class GraphLimits:
     def enforce(self, limit: str, found: int, what: str) -> None:
         """`what` has a place for the number found."""
         if found > getattr(self, limit):
-            before, _, after = what.rpartition("{}")
             setting = "--" + limit.replace("_", "-")
-            raise TooLarge(f"{before}{found}{after}; the limit is {getattr(self, limit)} ({setting})")
+            raise TooLarge(f"{what.format(found)}; the limit is {getattr(self, limit)} ({setting})")
+
+
+DEFAULT_LIMITS = GraphLimits()

@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple, Union, dataclass_transf
 
 from hipserve.errors import InvalidGraph
 from hipserve.graph.data_type import DataType
+from hipserve.graph.schema import TABLES
 from hipserve.graph.spelling import choices, member, quote
 from hipserve.graph.tensor import UNKNOWN, Dims, Tensor, as_dims, packed
 
@@ -23,12 +24,9 @@ class Field(NamedTuple):
     name: str
     wire: str  # its name in the wire table
     type: Any  # Tensor, Output, an enum or a Python scalar type
+    is_tensor: bool
     many: bool
     optional: bool
-
-    @property
-    def is_tensor(self) -> bool:
-        return self.type is Tensor or self.type is Output
 
     def coerce(self, value: Any) -> Any:
         """A Python argument as the wire would give it back."""
@@ -51,8 +49,9 @@ def _describe(field: dataclasses.Field[Any]) -> Field:
     many = get_origin(kind) is tuple
     if many:
         kind = get_args(kind)[0]
-    suffix = "_tensor_uid" if kind is Tensor or kind is Output else ""
-    return Field(field.name, field.metadata.get("wire", field.name + suffix), kind, many, optional)
+    is_tensor = kind is Tensor or kind is Output
+    wire = field.metadata.get("wire", f"{field.name}_tensor_uid" if is_tensor else field.name)
+    return Field(field.name, wire, kind, is_tensor, many, optional)
 
 
 @dataclass_transform(eq_default=False, kw_only_default=True, field_specifiers=(dataclasses.field,))
@@ -68,6 +67,10 @@ class _Declared:
     def __init_subclass__(cls, wire: str = "") -> None:
         fields = dataclasses.fields(dataclasses.dataclass(eq=False, repr=False, kw_only=True)(cls))  # type: ignore[arg-type]
         cls.declared = tuple(_describe(field) for field in fields if field.name not in ("name", "compute_data_type"))
+        if wire in TABLES:
+            by_wire = {field.wire: field for field in cls.declared}
+            cls.declared = tuple(by_wire.pop(name) for name, _, _ in TABLES[wire])
+            assert not by_wire, f"{wire} has no slot for {list(by_wire)}"
         cls.input_fields = tuple(field for field in cls.declared if field.type is Tensor)
         cls.output_fields = tuple(field for field in cls.declared if field.type is Output)
         if wire:
@@ -76,7 +79,7 @@ class _Declared:
 
 
 class Node(_Declared):
-    """An op is a subclass: its fields in slot order, `infer` and `check`. Both raise InvalidGraph."""
+    """An op is a subclass: the fields of its wire table, `infer` and `check`. Both raise InvalidGraph."""
 
     name: str = ""
     compute_data_type: DataType = DataType.UNSET

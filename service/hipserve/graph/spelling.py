@@ -52,5 +52,7 @@ def quote(value: object) -> str:
     """A value for a message: on one line, and short."""
     if isinstance(value, list | dict):
         return "an array" if isinstance(value, list) else "an object"
-    text = json.dumps(value[:100] if isinstance(value, str) else value, ensure_ascii=False, default=str)
+    if isinstance(value, str):
+        value = value[:100].encode(errors="replace").decode()
+    text = json.dumps(value, ensure_ascii=False, default=str)
     return text if len(text) <= 100 else text[:100] + "..."

@@ -65,6 +65,8 @@ def _settle_uids(tensors: list[Tensor]) -> None:
     owners: dict[int, Tensor] = {}
     displaced = []
     for tensor in sorted(tensors, key=lambda tensor: "uid" in tensor.inferred):
+        if not -(2**63) <= tensor.uid < 2**63:
+            raise InvalidGraph(f"{tensor} needs a uid that fits int64")
         if tensor.uid not in owners:
             owners[tensor.uid] = tensor
         elif "uid" in tensor.inferred:

@@ -21,7 +21,7 @@ ARITY |= {PointwiseMode.LOGICAL_NOT: 1, PointwiseMode.BINARY_SELECT: 3}
 class Pointwise(Node, wire="PointwiseAttributes"):
     """Applies `operation` to inputs that broadcast, from the right, to the output's dims.
 
-    Backward modes take the gradient as `in_0` and the forward input as `in_1`. `binary_select` takes its mask as `in_2`.
+    Backward modes take the gradient as `in_0` and the forward input as `in_1`. `binary_select` has its mask last.
     """
 
     operation: PointwiseMode
