@@ -16,7 +16,7 @@ CHUNK = 2**16  # elements
 def chunks(dims: Sequence[int], limit: int = CHUNK, strides: Sequence[int] | None = None) -> Iterator[Index]:
     """Cover `dims` with boxes of at most `limit` elements, and at least one, long where `strides` are short."""
     cuts = {}
-    for axis in sorted(reversed(range(len(dims))), key=lambda axis: strides[axis] if strides else 0):
+    for axis in sorted(range(len(dims)), key=lambda axis: (strides[axis] if strides else 0, -axis)):
         extent = dims[axis]
         pieces = -(-extent // max(limit, 1))
         step = -(-extent // pieces)

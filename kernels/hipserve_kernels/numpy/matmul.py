@@ -43,7 +43,7 @@ def product(a: ndarray, b: ndarray, c: ndarray, dtype: np.dtype) -> None:
                 store(c[(*batch, i, j)], sum(terms, next(terms)))
 
 
-def matmul(a: ndarray, b: ndarray, c: ndarray, dtype: np.dtype) -> None:
+def matmul(a: ndarray, b: ndarray, c: ndarray, dtype: np.dtype, **_: Any) -> None:
     if b.size == b.shape[-2] * b.shape[-1] and a.flags.c_contiguous and c.flags.c_contiguous:
         # One matrix for the whole batch: a single tall product is faster.
         return product(a.reshape(-1, a.shape[-1]), b.reshape(b.shape[-2:]), c.reshape(-1, c.shape[-1]), dtype)
@@ -77,6 +77,7 @@ def moe(
     dtype: np.dtype,
     token_index: Any = None,
     token_ks: Any = None,
+    **_: Any,
 ) -> None:
     token, output = token[0], output[0]
     routes = list(groups(first_token_offset, token_index.size if mode == "GATHER" else len(token)))
@@ -107,7 +108,7 @@ def destinations(token_index: ndarray, token_ks: ndarray, routed: slice, top_k: 
 
 
 def moe_backward(
-    doutput: ndarray, token: ndarray, first_token_offset: ndarray, dweight: ndarray, dtype: np.dtype
+    doutput: ndarray, token: ndarray, first_token_offset: ndarray, dweight: ndarray, dtype: np.dtype, **_: Any
 ) -> None:
     check_range("the first element of first_token_offset", first_token_offset.ravel()[:1], 0, 0)
     routes = list(groups(first_token_offset, token.shape[1]))

@@ -64,6 +64,12 @@ class Ragged:
             exists = within < self.sizes[batch]
             yield index, exists, (self.starts[batch] + within)[exists]
 
+    def clear(self, padded: ndarray) -> ndarray:
+        """Zero the elements that do not exist."""
+        for index, exists, _ in self.elements():
+            padded[index][~exists] = 0
+        return padded
+
 
 def lanes(bits: int) -> Iterator[tuple[slice, slice, slice, int]]:
     """For each position in a group of packed values: its values, their bytes, the next bytes, and the first bit."""

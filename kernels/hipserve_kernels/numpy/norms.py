@@ -41,9 +41,15 @@ def save(out: ndarray | None, values: ndarray) -> None:
 
 
 def batchnorm_inference(
-    x: ndarray, mean: ndarray, inv_variance: ndarray, scale: ndarray, bias: ndarray, y: ndarray, dtype: np.dtype
+    x: ndarray,
+    mean: ndarray,
+    inv_variance: ndarray,
+    scale: ndarray,
+    bias: ndarray,
+    y: ndarray,
+    dtype: np.dtype,
+    **_: Any,
 ) -> None:
-    mean, inv_variance, scale, bias = (array.reshape(only(x, [1])) for array in (mean, inv_variance, scale, bias))
     normalize(y, x, mean, inv_variance, scale, bias, dtype)
 
 

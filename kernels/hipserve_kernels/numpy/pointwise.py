@@ -138,7 +138,7 @@ def pointwise(
     if operation == "IDENTITY":
         return store(out_0, in_0)
     if operation == "GEN_INDEX":
-        axis = attributes["axis"] % out_0.ndim
+        axis = attributes["axis"]
         return store(out_0, np.arange(out_0.shape[axis]).reshape(-1, *[1] * (out_0.ndim - 1 - axis)))
     function = MODES[operation]
     if operation == "RELU_FWD" and attributes.keys().isdisjoint(DEFAULTS["RELU"]):

@@ -12,18 +12,17 @@ from hipserve_kernels.numpy.convert import convert, convert_toward, is_float, li
 
 
 def dequantize(
-    x: ndarray, scale: ndarray, y: ndarray, block_size: Sequence[int], is_negative_scale: bool, dtype: np.dtype
+    x: ndarray, scale: ndarray, y: ndarray, blocks: Sequence[int], is_negative_scale: bool, dtype: np.dtype, **_: Any
 ) -> None:
-    blocks = [1] * (x.ndim - len(block_size)) + list(block_size)
     for index in chunks(x.shape, strides=x.strides):
         factor = convert(scale[tuple(at // block for at, block in zip(coordinates(index), blocks, strict=True))], dtype)
         store(y[index], convert(x[index], dtype) * (np.exp2(-factor) if is_negative_scale else factor))
 
 
 def quantize(
-    x: ndarray, y: ndarray, scale: ndarray, block_size: int, dtype: np.dtype, axis: int = -1, **_: Any
+    x: ndarray, y: ndarray, scale: ndarray, block_size: int, block_axis: int, dtype: np.dtype, **_: Any
 ) -> None:
-    x, y, scale = (np.moveaxis(array, axis, -1) for array in (x, y, scale))
+    x, y, scale = (np.moveaxis(array, block_axis, -1) for array in (x, y, scale))
     for blocks in chunks(scale.shape, CHUNK // block_size, scale.strides):
         index = (*blocks[:-1], slice(blocks[-1].start * block_size, blocks[-1].stop * block_size))
         values = convert(x[index], dtype)

@@ -44,26 +44,25 @@ class Scores:
         k: ndarray,
         v: ndarray,
         band: Sequence[Any],
+        key_length: int,
+        scale_value: float,
         dtype: np.dtype,
         ragged: Mapping[str, Ragged] = {},
         **fields: Any,
     ) -> None:
         self.q, self.k, self.v, self.dtype, self.fields = q, k, v, dtype, fields
         self.left, self.right, bottom_right = band
-        batches, heads, queries, size = q.shape
+        batches, heads, queries, _ = q.shape
         self.tables = {n: fields[f"page_table_{n}"].reshape(batches, -1) for n in "kv" if f"page_table_{n}" in fields}
-        room = [a.shape[2] * (self.tables[n].shape[1] if n in self.tables else 1) for n, a in (("k", k), ("v", v))]
-        keys = min(*room, (self.tables and fields.get("max_seq_len_kv")) or room[0])
-        self.dims = batches, heads, queries, keys
+        self.dims = batches, heads, queries, key_length
         self.q_lengths = self._lengths("seq_len_q", queries, ragged.get("q"))
-        self.k_lengths = self._lengths("seq_len_kv", keys, ragged.get("k"))
+        self.k_lengths = self._lengths("seq_len_kv", key_length, ragged.get("k"))
         self.shift = (self.k_lengths - self.q_lengths) * bottom_right
-        self.scale = scalar(fields.get("scale"), fields.get("attn_scale_value", size**-0.5))
+        self.scale = scalar(fields.get("scale"), scale_value)
         self.scale *= scalar(fields.get("descale_q")) * scalar(fields.get("descale_k"))
         self.probability = np.float32(fields.get("dropout_probability", 0))
         self.drops = "dropout_mask" in fields or self.probability > 0
-        kept = np.float64(scalar(fields.get("dropout_scale_inv"), 1 - float(self.probability)))
-        self.dropout_scale = scalar(fields.get("dropout_scale"), float(1 / kept) if kept else 0)
+        self.dropout_scale = scalar(fields.get("dropout_scale"), 1 / (1 - float(self.probability)))
 
     def _lengths(self, name: str, extent: int, ragged: Ragged | None) -> ndarray:
         if name in self.fields:
@@ -125,19 +124,18 @@ class Scores:
         if self.fields.get("alibi_mask"):
             scores += (j - i).astype(self.dtype) * alibi_slopes(self.dims[1]).astype(self.dtype)[head]
         if "block_mask" in self.fields:
-            mask = self.fields["block_mask"]
-            mask = part(mask.reshape((1,) * (4 - mask.ndim) + mask.shape), (*tile[:2], slice(None), slice(None)))
-            bits = mask[:, :, i[0, 0] // MASK_TILE, j[0, 0] // (8 * MASK_TILE)] >> (j // MASK_TILE % 8).astype(np.uint8)
+            codes = self.fields["block_mask"][tile[:2]][:, :, i[0, 0] // MASK_TILE, j[0, 0] // (8 * MASK_TILE)]
+            bits = codes >> (j // MASK_TILE % 8).astype(np.uint8)
             np.copyto(scores, -np.inf, where=bits & 1 == 0)
         # Each query sees one run of keys. Only the columns between the earliest and the latest edge need a mask.
         batch, diagonal = tile[0], i + self.shift[tile[0]]
         end = np.where(i < self.q_lengths[batch], self.k_lengths[batch], 0)
         if self.right is not None:
-            end = np.minimum(end, diagonal + 1 + min(self.right, sum(self.dims)))
+            end = np.minimum(end, diagonal + 1 + self.right)
         edge = max(0, int(end.min()) - tile[3].start)
         np.copyto(scores[..., edge:], -np.inf, where=j[..., edge:] >= end)
         if self.left is not None:
-            start = diagonal - min(self.left, sum(self.dims))
+            start = diagonal - self.left
             edge = max(0, int(start.max()) - tile[3].start)
             np.copyto(scores[..., :edge], -np.inf, where=j[..., :edge] < start)
         return scores
