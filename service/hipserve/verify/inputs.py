@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -24,9 +25,12 @@ RANGES = {
 POSITIVE_OPERAND = {"log": "in_0", "sqrt": "in_0", "rsqrt": "in_0", "reciprocal": "in_0", "div": "in_1"}
 
 
-def random_inputs(graph: Graph, seed: int = 0) -> dict[str, np.ndarray]:
-    """A logical array for each input, by its label."""
+def random_inputs(graph: Graph, seed: int = 0, given: Mapping[str, np.ndarray] = {}) -> dict[str, np.ndarray]:
+    """A logical array for each input, by its label. Those in `given` are kept."""
     maker = _Maker(graph, np.random.default_rng(seed))
+    for tensor in graph.inputs:
+        if (label := graph.label(tensor)) in given:
+            maker.set(tensor, np.asarray(given[label], tensor.data_type.numpy))
     for node in graph.ordered:
         maker.constrain(node)
     for tensor in graph.inputs:
