@@ -36,6 +36,8 @@ class Field(NamedTuple):
             return DataType.FLOAT.convert(value)
         if self.type is int:
             return as_dims([value])[0]
+        if self.type is bool:
+            return bool(value)
         if self.type is DataType:
             return DataType.of(value)
         return member(self.type, value) if not self.is_tensor and issubclass(self.type, IntEnum) else value

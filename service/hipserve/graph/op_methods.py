@@ -106,7 +106,8 @@ class OpMethods(PointwiseMethods):
         """Returns y, mean, inv_variance, and the next running mean and variance if given `prev_running_mean`."""
         running = fields.get("prev_running_mean") is not None
         wanted = {"mean": True, "inv_variance": True, "next_running_mean": running, "next_running_variance": running}
-        node = self.add_node(Batchnorm, x=x, scale=scale, bias=bias, epsilon=epsilon, **wanted | fields)
+        fields = wanted | fields
+        node = self.add_node(Batchnorm, x=x, scale=scale, bias=bias, epsilon=epsilon, **fields)
         return node.y, node.mean, node.inv_variance, node.next_running_mean, node.next_running_variance
 
     def batchnorm_inference(

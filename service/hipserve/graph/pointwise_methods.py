@@ -16,7 +16,7 @@ def _method(mode: Mode) -> _Method:
     def method(self: "PointwiseMethods", *inputs: Operand, **fields: Any) -> Tensor:
         return self.pointwise(mode, *inputs, **fields)
 
-    method.__doc__ = f"`pointwise({mode.name}, ...)`"
+    vars(method)["mode"] = mode  # for the page of ops
     return method  # type: ignore[return-value]
 
 

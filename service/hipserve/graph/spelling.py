@@ -30,7 +30,7 @@ _ALIASES = {
 
 
 @cache
-def _members(enum: type[IntEnum]) -> dict[str | int, IntEnum]:
+def _members(enum: type[IntEnum]) -> dict[object, IntEnum]:
     return {key: item for item in enum for key in (item.value, item.name.lower(), *_ALIASES.get(item.name, ()))}
 
 
@@ -39,7 +39,7 @@ def member(enum: type[E], spelling: object) -> E:
     if isinstance(spelling, enum):
         return spelling
     key = spelling.lower() if isinstance(spelling, str) else spelling
-    if type(key) in (str, int) and (found := _members(enum).get(key)) is not None:  # type: ignore[call-overload]
+    if type(key) in (str, int) and (found := _members(enum).get(key)) is not None:
         return found  # type: ignore[return-value]
     raise InvalidGraph(f"{quote(spelling)} is not a {enum.__name__}; use one of {choices(enum)}")
 

@@ -78,8 +78,8 @@ class Attention(Node):
         for lengths in (self.seq_len_q, self.seq_len_kv):
             if lengths and (lengths.size != batch or lengths.dims[:1] != (batch,)):
                 raise self.wrong_dims(lengths, f"it needs [{batch}, 1, 1, 1], one length for each batch of {self.q}")
-        for pages in filter(None, (k_pages, v_pages)):
-            if len(pages.dims) != 4 or pages.dims != (batch, 1, pages.dims[2], 1):
+        for pages in (k_pages, v_pages):
+            if pages and (len(pages.dims) != 4 or pages.dims != (batch, 1, pages.dims[2], 1)):
                 raise self.wrong_dims(pages, f"it needs [{batch}, 1, pages, 1]")
         for tensor, pages, width in ((self.k, k_pages, depth), (self.v, v_pages, self.v.dims[3])):
             blocks, shared, length, _ = tensor.dims

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from hipserve.graph.node import Node
 from hipserve.graph.tensor import Dims, Tensor
 
+_MAX_PADDING = 2**29  # so that positions in a small padded image fit 32 bits
+
 
 class Windowed(Node):
     """Inputs are [N, C, spatial...], with one to three spatial axes."""
@@ -16,8 +18,8 @@ class Windowed(Node):
     def spatial_rank(self, image: Tensor) -> int:
         self.has_rank(image, 3, 5)
         count = len(image.dims) - 2
-        self.has_entries("pre_padding", count, 0)
-        self.has_entries("post_padding", count, 0)
+        self.has_entries("pre_padding", count, 0, _MAX_PADDING)
+        self.has_entries("post_padding", count, 0, _MAX_PADDING)
         self.has_entries("stride", count, 1)
         return count
 

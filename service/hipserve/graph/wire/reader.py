@@ -8,13 +8,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from hipserve.errors import InvalidGraph
+from hipserve.errors import InvalidGraph, TooLarge
 from hipserve.graph.limits import GraphLimits
 from hipserve.graph.schema import STRUCTS, TABLES, UNIONS
 from hipserve.graph.spelling import member
 from hipserve.graph.wire.kinds import BOUNDED, DEFAULTS, ENUMS, LAYOUTS, Record, inline_code
 
 _UNSIGNED, _SIGNED, _VTABLE = struct.Struct("<I"), struct.Struct("<i"), struct.Struct("<HH")
+
+_MAX_EXPANSION = 64  # keeps the work in proportion to the input
 
 # Slots past our schema are refused, since they may change the result. These are known by name.
 _LATER = {("SdpaAttributes", 41): "cu_seq_len_q_tensor_uid", ("SdpaAttributes", 42): "cu_seq_len_kv_tensor_uid"}
@@ -55,7 +57,7 @@ class _Reader:
 
     def __init__(self, data: bytes, limits: GraphLimits) -> None:
         self.data, self.limits = data, limits
-        self.spent = 0
+        self.spent, self.budget = 0, min(limits.max_graph_bytes, _MAX_EXPANSION * len(data))
         self.shapes: dict[tuple[str, int], _Shape] = {}
         self.shared: dict[tuple[str, int], Any] = {}
 
@@ -156,5 +158,9 @@ class _Reader:
 
     def charge(self, size: int) -> None:
         self.spent += size
-        if self.spent > self.limits.max_graph_bytes:
+        if self.spent > self.budget:
             self.limits.enforce("max_graph_bytes", self.spent, "the graph decodes to at least {} bytes")
+            raise TooLarge(
+                f"shared references make the graph decode to more than the limit of {_MAX_EXPANSION} times its "
+                f"{len(self.data)} bytes; write it without sharing, within --max-graph-bytes"
+            )
