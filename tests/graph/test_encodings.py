@@ -112,6 +112,11 @@ def test_baked_values(data_type, given, kept):
         assert value == kept or math.isnan(kept)
 
 
+def test_a_nan_has_one_digest():
+    graph = baked(-math.nan, "float")
+    assert Graph.deserialize(graph.to_json()).digest() == graph.digest()
+
+
 def test_the_digest_follows_content_only():
     graph = SAMPLES["conv"]()
     digests = [graph.digest()]

@@ -32,7 +32,7 @@ def test_nesting_counts_brackets_outside_strings_only():
     with pytest.raises(TooLarge, match="nests deeper"):
         Graph.deserialize('{"name": "\\\\", "nodes": ' + "[" * 100_000)
     graph = SAMPLES["matmul"]()
-    graph.name = '\\"' + "[" * 100
+    graph.name = '\\"' + "[" * 100_000
     assert Graph.deserialize(graph.to_json()).name == graph.name
 
 

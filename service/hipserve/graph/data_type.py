@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from enum import IntEnum
 from functools import cached_property
+from math import isnan, nan
 from typing import Any
 
 import ml_dtypes
@@ -74,7 +75,8 @@ class DataType(IntEnum):
             return bool(value)
         if self.is_float:
             with np.errstate(all="ignore"):
-                return float(np.float64(value).astype(self.numpy))
+                rounded = float(np.float64(value).astype(self.numpy))
+            return nan if isnan(rounded) else rounded  # JSON keeps neither the sign nor the payload of a NaN
         limits = ml_dtypes.iinfo(self.numpy)
         if not limits.min <= value <= limits.max or value != int(value):
             raise InvalidGraph(f"{self.name} cannot hold {value}; it holds the integers {limits.min} to {limits.max}")

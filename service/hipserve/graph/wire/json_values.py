@@ -17,6 +17,7 @@ _INTEGERS = {"q": range(-(2**63), 2**63), "i": range(-(2**31), 2**31), "I": rang
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_STEPS = bytes(1 if byte in b"[{" else 255 if byte in b"]}" else 0 for byte in range(256))
 _CONTAINER_BYTES, _VALUE_BYTES = 32, 8
+_CHUNK = 2**16
 
 
 def parse(data: bytes, limits: GraphLimits) -> Any:
@@ -34,15 +35,19 @@ def parse(data: bytes, limits: GraphLimits) -> Any:
 def _measure(text: bytes, limits: GraphLimits) -> None:
     """Refuse what would take too much stack or memory to parse, from the brackets and commas outside strings."""
     marks = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-    symbols = np.frombuffer(marks, np.uint8)
-    outside = ~np.logical_xor.accumulate(symbols == ord('"'))
-    steps = np.frombuffer(marks.translate(_DEPTH_STEPS), np.int8) * outside
-    # The depth passes the limit before eight bits wrap around.
-    if steps.cumsum(dtype=np.int8).max(initial=0) > MAX_NESTING:
-        raise TooLarge(f"the JSON nests deeper than the limit of {MAX_NESTING} levels; a graph needs 5")
-    containers, values = np.count_nonzero(steps > 0), np.count_nonzero((symbols == ord(",")) & outside)
-    size = int(containers * _CONTAINER_BYTES + values * _VALUE_BYTES)
-    limits.enforce("max_graph_bytes", size, "the graph decodes to about {} bytes")
+    depth, size, in_string = 0, 0, np.False_
+    for start in range(0, len(marks), _CHUNK):
+        chunk = marks[start : start + _CHUNK]
+        symbols = np.frombuffer(chunk, np.uint8)
+        quoted = np.logical_xor.accumulate(symbols == ord('"')) ^ in_string
+        steps = np.frombuffer(chunk.translate(_DEPTH_STEPS), np.int8) * ~quoted
+        depths = steps.cumsum() + depth
+        if depths.max() > MAX_NESTING:
+            raise TooLarge(f"the JSON nests deeper than the limit of {MAX_NESTING} levels; a graph needs 5")
+        containers, values = np.count_nonzero(steps > 0), np.count_nonzero((symbols == ord(",")) & ~quoted)
+        size += int(containers * _CONTAINER_BYTES + values * _VALUE_BYTES)
+        limits.enforce("max_graph_bytes", size, "the graph decodes to at least {} bytes")
+        depth, in_string = depths[-1], quoted[-1]
 
 
 def typed(name: str, kind: str, value: Any) -> Any:
