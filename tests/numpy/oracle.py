@@ -103,7 +103,9 @@ def batchnorm_inference(node, x, mean, scale, bias, inv_variance=None, variance=
 
 def batchnorm(node, x, scale, bias, epsilon, momentum=0, **previous):
     running = [array.flatten() for array in previous.values()] or [None, None]
-    results = torch.native_batch_norm(x, scale.flatten(), bias.flatten(), *running, True, float(momentum), epsilon.item())
+    results = torch.native_batch_norm(
+        x, scale.flatten(), bias.flatten(), *running, True, float(momentum), epsilon.item()
+    )
     names = ["y", "mean", "inv_variance", "next_running_mean", "next_running_variance"]
     return dict(zip(names, [*results, *running], strict=True))
 

@@ -22,6 +22,8 @@ from hipserve.graph import (
     Node,
     Pointwise,
     Random,
+    ResampleFwd,
+    ResampleMode,
     RMSNormBackward,
     Sdpa,
     SdpaBackward,
@@ -121,7 +123,8 @@ def _noise(graph: Graph) -> dict[Tensor, float]:
 
 def _own_noise(node: Node) -> float:
     computed_in = compute_type(node)
-    if isinstance(node, EXACT) or computed_in == "int64":
+    selects = isinstance(node, ResampleFwd) and node.resample_mode is ResampleMode.MAXPOOL
+    if selects or isinstance(node, EXACT) or computed_in == "int64":
         return 0
     terms = 0 if isinstance(node, Pointwise) else min(max(tensor.size for tensor in node.inputs), 2**16)
     noise = float(np.finfo(computed_in).eps) * (32 + 4 * math.sqrt(terms))
