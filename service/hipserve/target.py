@@ -18,6 +18,10 @@ class Target(Struct, frozen=True):
     shared_bytes: int  # the most that one block may use
     processors: int  # of the family's flagship; it only sizes grids
 
+    def most_blocks(self, threads: int) -> int:
+        """Along a grid's first axis. HIP counts an axis in threads, in 32 bits."""
+        return (2**32 - 1) // threads if self.backend == "hip" else 2**31 - 1
+
     @staticmethod
     def named(name: str) -> "Target":
         if name not in TARGETS:

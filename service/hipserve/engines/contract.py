@@ -68,7 +68,14 @@ class Source:
     @cached_property
     def digest(self) -> str:
         # repr keeps apart what JSON would not: 1 and 1.0, infinity and NaN.
-        content = (self.language, self.name, self.text, self.signature, self.block, repr((self.constants, self.options)))
+        content = (
+            self.language,
+            self.name,
+            self.text,
+            self.signature,
+            self.block,
+            repr((self.constants, self.options)),
+        )
         return hashlib.sha256(msgspec.msgpack.encode(content)).hexdigest()[:32]
 
 

@@ -1,0 +1,32 @@
+"""What generated kernels call."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def sum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a + b
+
+
+@triton.jit
+def product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a * b
+
+
+@triton.jit
+def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def philox(seed: tl.tensor, position: tl.tensor, stream: tl.tensor) -> tl.tensor:
+    """Uniform in [0, 1), with 24 random bits."""
+    low, high = position.to(tl.uint32), (position >> 32).to(tl.uint32)
+    word, _, _, _ = tl.philox(seed, low, high, low * 0 + stream.to(tl.uint32), low * 0)
+    return (word.to(tl.uint32) >> 8).to(tl.float32) * 2.0**-24

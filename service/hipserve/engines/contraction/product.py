@@ -1,0 +1,86 @@
+"""A sum of products, on the matrix cores where its types allow."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hipserve.engines.contraction import tiles
+from hipserve.engines.fusion.expr import FLOAT32, INT32, INT64, Expr, const, make
+from hipserve.engines.fusion.lower.arithmetic import real_kind
+from hipserve.engines.fusion.program import Coordinates, Program, position, width
+from hipserve.engines.fusion.statement import Product, Statement, Store, Tiles
+from hipserve.engines.index import variables, volume
+from hipserve.graph import DataType, Node
+
+_HAS_TF32 = ("sm_80", "sm_90", "gfx942", "interpreter")
+
+
+@dataclass(frozen=True)
+class Axes:
+    batch: Coordinates
+    rows: Coordinates
+    columns: Coordinates
+    summed: Coordinates
+
+    @property
+    def result(self) -> Coordinates:
+        return [*self.batch, *self.rows, *self.columns]
+
+
+def factor_kind(node: Node, types: Sequence[DataType]) -> str:
+    """The narrowest type that holds factors of these types exactly."""
+    if not any(each.is_float for each in types):
+        return INT64
+    wide = {each for each in types if each.bits > 8} | {
+        DataType.BFLOAT16 for each in types if each is DataType.FP8_E8M0
+    }
+    if real_kind(node) == FLOAT32 and wide <= {DataType.HALF}:
+        return "float16"
+    return "bfloat16" if real_kind(node) == FLOAT32 and wide == {DataType.BFLOAT16} else real_kind(node)
+
+
+@dataclass(frozen=True)
+class Multiplier:
+    """Writes the products of one step into its program."""
+
+    program: Program
+    allow_tf32: bool
+    epilogue: float  # bytes that the step moves for each element of the product
+
+    def tiles(self, kind: str, batch: int, rows: int, columns: int, depth: int, run: int, can_split: bool) -> Tiles:
+        style, fast = self.program.style, width(kind) == 2 or self._precision(kind) == "tf32"
+        problem = tiles.Problem(
+            batch, rows, columns, depth, run, min(width(kind), 4), fast, self.epilogue, can_split and not style.frugal
+        )
+        ranking = tiles.ranked(problem, self.program.target)
+        return ranking[min(style.rank, len(ranking) - 1)]
+
+    def sum(
+        self,
+        left: Expr,
+        right: Expr,
+        kind: str,
+        axes: Axes,
+        terms: Expr | None = None,
+        granule: int = 1,
+        cut: Tiles | None = None,
+    ) -> Expr:
+        """Only the first `terms` products count, where given: a multiple of `granule`. The rest must be zero."""
+        groups = [variables(group) for group in (axes.batch, axes.rows, axes.columns, axes.summed)]
+        if kind not in (FLOAT32, "float16", "bfloat16") or volume(groups[3]) == 1:
+            return self.direct(left, right, kind, axes)
+        batch, rows, columns, depth = map(volume, groups)
+        cut = cut or self.tiles(kind, batch, rows, columns, depth, groups[3][-1].size, terms is None)
+        value = make("factors", FLOAT32, left.to(kind), right.to(kind), terms or const(depth, INT32))
+        product = Product(groups[0], groups[1], groups[2], cut, self._precision(kind), granule)
+        store = Store(self.program.buffer(FLOAT32, axes.result), position(axes.result), value)
+        return self.program.assign(Statement(store, variables(axes.result), groups[3], "sum", product))
+
+    def direct(self, left: Expr, right: Expr, kind: str, axes: Axes) -> Expr:
+        """With plain arithmetic."""
+        kind = FLOAT32 if width(kind) == 2 else kind
+        return self.program.fold("sum", left.to(kind) * right.to(kind), axes.result, axes.summed)
+
+    def _precision(self, kind: str) -> str:
+        return "tf32" if kind == FLOAT32 and self.allow_tf32 and self.program.target.name in _HAS_TF32 else "ieee"

@@ -1,0 +1,155 @@
+"""A model of each target's matrix cores, which ranks the ways to tile a product."""
+
+from dataclasses import dataclass, replace
+
+from hipserve.engines.fusion.grids import ceil_div, power_of_two
+from hipserve.engines.fusion.statement import Tiles
+from hipserve.target import Target
+
+
+@dataclass(frozen=True)
+class Shape:
+    tiles: Tiles  # for 16-bit factors
+    efficiency: float  # of the main loop, against the peak rate
+    resident: int  # programs on one processor, which hide each other's start and end
+
+
+@dataclass(frozen=True)
+class Machine:
+    rate: float  # 16-bit operations of one processor in a microsecond
+    float32_rate: float
+    bandwidth: float  # bytes of one processor in a microsecond
+    shapes: tuple[Shape, ...]
+
+
+def _shapes(*rows: tuple[int, int, int, int, int, float, int]) -> tuple[Shape, ...]:
+    return tuple(Shape(Tiles(*row[:5]), *row[5:]) for row in rows)
+
+
+# rows, columns, depth, warps, stages, efficiency, resident
+HOPPER = Machine(
+    6.0e6,
+    0.4e6,
+    23e3,
+    _shapes(
+        (128, 256, 64, 8, 4, 0.90, 1),
+        (256, 128, 64, 8, 4, 0.88, 1),
+        (128, 128, 64, 4, 3, 0.80, 2),
+        (128, 128, 64, 8, 3, 0.76, 2),
+        (256, 64, 64, 4, 4, 0.60, 1),
+        (256, 64, 32, 4, 4, 0.62, 2),
+        (128, 64, 64, 4, 3, 0.58, 3),
+        (64, 128, 64, 4, 3, 0.58, 3),
+        (64, 256, 64, 4, 4, 0.60, 1),
+        (64, 64, 64, 4, 4, 0.42, 3),
+        (64, 64, 128, 4, 4, 0.42, 1),
+        (128, 32, 64, 4, 4, 0.32, 2),
+        (64, 32, 64, 4, 5, 0.26, 3),
+        (128, 16, 64, 4, 4, 0.17, 3),
+        (32, 64, 128, 4, 4, 0.20, 2),
+        (16, 64, 256, 4, 4, 0.12, 1),
+        (16, 128, 128, 4, 4, 0.12, 1),
+        (16, 32, 256, 4, 4, 0.10, 2),
+    ),
+)
+# The AMD rates are from data sheets, and their efficiencies follow from the bytes that a tile loads.
+CDNA = Machine(
+    4.3e6,
+    0.5e6,
+    14e3,
+    _shapes(
+        (256, 128, 64, 8, 2, 0.60, 1),
+        (128, 256, 64, 8, 2, 0.60, 1),
+        (128, 128, 64, 8, 2, 0.50, 2),
+        (128, 64, 64, 4, 2, 0.38, 2),
+        (64, 128, 64, 4, 2, 0.38, 2),
+        (64, 64, 64, 4, 2, 0.30, 4),
+        (128, 16, 64, 4, 2, 0.12, 3),
+        (32, 64, 128, 4, 2, 0.18, 2),
+        (16, 64, 128, 4, 2, 0.10, 3),
+    ),
+)
+RDNA = Machine(
+    1.3e6,
+    0.3e6,
+    9e3,
+    _shapes(
+        (128, 128, 32, 8, 2, 0.70, 1),
+        (128, 64, 32, 4, 2, 0.60, 2),
+        (64, 128, 32, 4, 2, 0.60, 2),
+        (64, 64, 32, 4, 2, 0.50, 4),
+        (64, 16, 64, 4, 2, 0.20, 4),
+        (16, 64, 64, 4, 2, 0.20, 4),
+    ),
+)
+AMPERE = replace(HOPPER, rate=2.9e6, float32_rate=0.18e6, bandwidth=16e3)
+
+_LAUNCH = 2.5  # microseconds, for the kernel that adds up a split product
+_START = 1.2  # microseconds until a program's first tile arrives
+
+
+@dataclass(frozen=True)
+class Problem:
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+    run: int  # a tile's depth should divide this, so that a step stays within one tap of a filter
+    item: int  # bytes of a factor
+    on_matrix_cores: bool
+    epilogue: float  # bytes moved for each element of the result
+    can_split: bool
+
+
+def machine(target: Target) -> Machine:
+    if target.backend == "hip":
+        return CDNA if target.warp_size == 64 else RDNA
+    return AMPERE if target.name == "sm_80" else HOPPER
+
+
+def ranked(problem: Problem, target: Target) -> list[Tiles]:
+    """Fastest first, by the model. Each shape comes with its best number of splits."""
+    model, estimates = machine(target), {}
+    for shape in model.shapes:
+        tiles = _fitted(shape.tiles, problem)
+        if not problem.on_matrix_cores and tiles.rows * tiles.columns > 64 * tiles.warps * target.warp_size:
+            continue
+        ways = [replace(tiles, splits=splits) for splits in _splits(problem, tiles, target.processors * shape.resident)]
+        timed = {way: _estimate(problem, way, shape, model, target.processors) for way in ways}
+        best = min(timed, key=timed.__getitem__)
+        estimates[best] = timed[best]
+    return sorted(estimates, key=estimates.__getitem__)
+
+
+def _fitted(tiles: Tiles, problem: Problem) -> Tiles:
+    depth = min(tiles.depth * 2 // problem.item, power_of_two(problem.depth))
+    if not problem.on_matrix_cores:
+        depth = min(depth, 32)
+    dividing = problem.run & -problem.run
+    depth = max(min(depth, dividing) if dividing >= 32 else depth, 16)
+    return replace(tiles, depth=depth, stages=max(min(tiles.stages, ceil_div(problem.depth, depth)), 2))
+
+
+def _programs(problem: Problem, tiles: Tiles) -> int:
+    return problem.batch * ceil_div(problem.rows, tiles.rows) * ceil_div(problem.columns, tiles.columns)
+
+
+def _splits(problem: Problem, tiles: Tiles, room: int) -> set[int]:
+    """Counts that just fill the device once or twice, each with enough steps to be worth a program."""
+    most = ceil_div(problem.depth, tiles.depth) // 4 if problem.can_split else 1
+    return {1} | {max(min(int(room * waves) // _programs(problem, tiles), most), 1) for waves in (0.5, 1, 2)}
+
+
+def _estimate(problem: Problem, tiles: Tiles, shape: Shape, model: Machine, processors: int) -> float:
+    area, each = tiles.rows * tiles.columns, ceil_div(_programs(problem, tiles) * tiles.splits, processors)
+    depth = ceil_div(ceil_div(problem.depth, tiles.depth), tiles.splits) * tiles.depth
+    rate = model.rate * 2 / problem.item if problem.on_matrix_cores else model.float32_rate
+    efficiency = shape.efficiency if problem.on_matrix_cores else shape.efficiency**0.5
+    together = min(each, shape.resident)
+    loop = 2 * area * depth / (rate * efficiency * (together / shape.resident) ** 0.35)
+    end = area * (problem.epilogue if tiles.splits == 1 else 4) / model.bandwidth
+    time = each * (max(loop, end) + (min(loop, end) + _START) / together**1.5)
+    if tiles.splits > 1:
+        elements = problem.batch * problem.rows * problem.columns
+        time += _LAUNCH + elements * (4 * tiles.splits + problem.epilogue) / (model.bandwidth * processors)
+    return time

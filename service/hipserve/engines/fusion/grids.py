@@ -1,0 +1,116 @@
+"""How a kernel's variables are shared out among programs, loop steps and lanes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from hipserve.engines.fusion.statement import Tiles
+from hipserve.engines.fusion.style import Style
+from hipserve.engines.index import Var
+from hipserve.target import Target
+
+_WORTH_SPLITTING = 32768  # elements of one program, past which a second launch costs less than idle processors
+_MOST_THREADS = 1024
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(at_least: float) -> int:
+    return 1 << (max(int(at_least), 1) - 1).bit_length()
+
+
+class Span:
+    """A variable as a program's chunk, a step of its loop and a lane of its tile."""
+
+    def __init__(self, size: int, lanes: int = 1, steps: int = 1) -> None:
+        self.size = size
+        self.chunk, self.step, self.lane = Var(ceil_div(size, lanes * steps)), Var(steps), Var(lanes)
+        self.index = (self.chunk.index * steps + self.step.index) * lanes + self.lane.index
+
+    @property
+    def per_program(self) -> int:
+        return self.step.size * self.lane.size
+
+
+@dataclass(frozen=True)
+class Grid:
+    outer: Span
+    rows: Span
+    columns: Span
+    depth: Span  # of a matrix product
+    warps: int
+    stages: int = 1
+
+    @property
+    def programs(self) -> int:
+        return self.outer.chunk.size * self.rows.chunk.size * self.columns.chunk.size * self.depth.chunk.size
+
+
+def _warps(elements: int, per_thread: float, target: Target, style: Style, most: int = 16) -> int:
+    wanted = min(power_of_two(elements / per_thread / target.warp_size), most) * style.warps
+    return min(power_of_two(wanted), _MOST_THREADS // target.warp_size, power_of_two(elements / target.warp_size))
+
+
+def _rows(size: int, lanes: int, others: int, warps: int, target: Target) -> Span:
+    """Programs loop over rows only where there would be more of them than a grid holds."""
+    room = target.most_blocks(warps * target.warp_size) // others
+    return Span(size, lanes, ceil_div(ceil_div(size, lanes), max(room, 1)))
+
+
+def elementwise(rows: int, columns: int, per_thread: int, target: Target, style: Style) -> Grid:
+    warps = power_of_two((8 if columns > 1 else 4) * 32 / target.warp_size * style.warps)
+    threads, each = warps * target.warp_size, power_of_two(per_thread * style.work * (2 if columns > 1 else 1))
+    while each > 1 and rows * columns < threads * each * target.processors:
+        each //= 2
+    across = min(power_of_two(columns), max(64, threads * each // power_of_two(rows)))
+    down = min(max(threads * each // across, 1), power_of_two(rows))
+    return Grid(
+        Span(1), _rows(rows, down, ceil_div(columns, across), warps, target), Span(columns, across), Span(1), warps
+    )
+
+
+@dataclass(frozen=True)
+class Reduction:
+    rows: int
+    columns: int
+    along: bool  # whether neighbours in memory are in one row
+    item: int  # bytes
+    target: Target
+
+    @property
+    def is_split(self) -> bool:
+        """Whether several programs share a row."""
+        narrowest, widest = (1, 1) if self.along else (min(32 // self.item, self.rows), 64)
+        return self.columns * narrowest > _WORTH_SPLITTING and self.rows < 4 * widest * self.target.processors
+
+    def grid(self, style: Style, reads_twice: bool, is_crossed: bool) -> Grid:
+        """A crossed kernel also reduces over its rows, so each program takes many and holds them whole."""
+        target, whole, tile = self.target, power_of_two(self.columns), int(4096 * style.work)
+        if self.along:
+            held = is_crossed or (whole <= style.longest_row and reads_twice and not self.is_split)
+            across = whole if held else min(whole, tile)
+            down, narrowest = min(max(tile // 2 // across, 1), power_of_two(self.rows)), 1
+        else:
+            down, narrowest = min(max(128 // self.item, tile // whole), power_of_two(self.rows)), 32 // self.item
+        while down > narrowest and not self.is_split and ceil_div(self.rows, down) < target.processors:
+            down //= 2
+        if not self.along:
+            across = min(whole, max(tile // down, 1))
+        warps = _warps(down * across, 16 * style.work, target, style)
+        steps = ceil_div(self.columns, across)
+        if self.is_split:
+            parts = max(style.waves * target.processors // ceil_div(self.rows, down), 2)
+            steps = min(max(ceil_div(steps, parts), 2), steps)
+        columns = Span(self.columns, across, steps)
+        rows = _rows(self.rows, down, columns.chunk.size, warps, target)
+        if is_crossed:
+            rows = Span(self.rows, down, ceil_div(self.rows, down * style.waves * target.processors // 2))
+        return Grid(Span(1), rows, columns, Span(1), warps, style.stages)
+
+
+def product(batch: int, rows: int, columns: int, depth: int, tiles: Tiles) -> Grid:
+    steps = ceil_div(ceil_div(depth, tiles.depth), tiles.splits)
+    spans = Span(batch), Span(rows, tiles.rows), Span(columns, tiles.columns), Span(depth, tiles.depth, steps)
+    return Grid(*spans, tiles.warps, tiles.stages)

@@ -1,0 +1,74 @@
+"""Folds producers into their readers where computing a value again is cheaper than a trip through memory."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+
+from hipserve.engines.fusion.expr import TRUE, Buffer, Expr, load, masked, rewrite, walk
+from hipserve.engines.fusion.program import width
+from hipserve.engines.fusion.statement import Handwritten, Statement
+from hipserve.engines.index import Index, solve, volume
+
+Work = Statement | Handwritten
+_LONGEST_CHAIN = 48
+_CHEAP_OPS = 32
+
+
+def prune(statements: Sequence[Work], escapes: Callable[[Buffer], bool]) -> list[Work]:
+    """Drops what nobody reads."""
+    needed: set[Buffer] = set()
+    live = []
+    for statement in reversed(statements):
+        if statement.target in needed or escapes(statement.target):
+            live.append(statement)
+            needed.update(statement.reads)
+    return live[::-1]
+
+
+def inline(statements: Sequence[Work], escapes: Callable[[Buffer], bool]) -> list[Work]:
+    writers = Counter(statement.target for statement in statements)
+    uses: dict[Buffer, list[Work]] = defaultdict(list)  # a reader, once for each of its loads
+    for statement in statements:
+        own = (
+            statement.reads if isinstance(statement, Handwritten) else [each.args[0] for each in statement.store.loads]
+        )
+        for buffer in own:
+            uses[buffer].append(statement)
+    folded: dict[Buffer, Statement] = {}
+    reduced: dict[Buffer, int] = {}  # results of reductions and what is computed from them one to one, with its size
+
+    def expand(_: Expr, buffer: Buffer, address: Index, mask: Expr) -> Expr:
+        if buffer not in folded:
+            return load(buffer, address, mask)
+        store = folded[buffer].store
+        return masked(rewrite([store.value], solve(store.address, address) or {})[0], mask)
+
+    kept = []
+    for statement in statements:
+        if isinstance(statement, Statement):
+            if any(buffer in folded for buffer in statement.reads):
+                statement.store = statement.store.rewritten({}, expand)
+            size, target = volume(statement.axes), statement.target
+            if statement.reduce or any(reduced.get(buffer) == size for buffer in statement.reads):
+                reduced[target] = size  # it comes for free at the end of the reduction's own kernel
+            elif writers[target] == 1 and not escapes(target) and _pays(statement, uses[target]):
+                folded[target] = statement
+                continue
+        kept.append(statement)
+    return kept
+
+
+def _pays(producer: Statement, readers: Sequence[Work]) -> bool:
+    store = producer.store
+    if store.mask is not TRUE or producer.unroll or store.value.weight > _LONGEST_CHAIN or not store.address.is_affine:
+        return False
+    sizes = [reader.size for reader in readers if isinstance(reader, Statement) and not reader.product]
+    if len(sizes) < len(readers):
+        return False
+    if len(sizes) == 1 and sizes[0] <= producer.size:
+        return True
+    ops = sum(expr.op not in ("const", "cast", "soften") for expr in walk([store.value]))
+    read = sum(volume(each.args[1].vars) * width(each.kind) for each in store.loads)
+    is_small = 64 * producer.size <= max(sizes) or producer.size == 1
+    return ops * len(set(readers) if is_small else readers) <= _CHEAP_OPS and (
+        is_small or read <= 1.1 * producer.size * width(producer.target.kind)
+    )

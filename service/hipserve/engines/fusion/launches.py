@@ -1,0 +1,113 @@
+"""From a program to launches. Small kernels that do not depend on each other share one."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from hipserve.engines.contract import Check, Launch, Slot, Source
+from hipserve.engines.fusion.emit import Emitter
+from hipserve.engines.fusion.expr import Buffer, loads
+from hipserve.engines.fusion.inline import inline, prune
+from hipserve.engines.fusion.program import Program
+from hipserve.engines.fusion.schedule import Scheduler
+from hipserve.engines.fusion.tiling import Tiled
+from hipserve.engines.index import Index, volume
+from hipserve.target import Target
+
+_HEADER = "import triton\nimport triton.language as tl\n\nfrom hipserve_kernels.triton import parts\n"
+_MOST_SHARING = 32
+_MOST_POINTERS = 256
+
+
+def pointer_type(buffer: Buffer) -> str:
+    kind = buffer.kind.replace("bfloat", "bf").replace("float", "fp").replace("uint", "u").replace("int", "i")
+    return f"*{kind}" + ":16" * (isinstance(buffer.slot, Slot) and buffer.slot.alignment % 16 == 0)
+
+
+def launches(program: Program, is_read_later: Callable[[Slot], bool]) -> list[Launch]:
+    def escapes(buffer: Buffer) -> bool:
+        return isinstance(buffer.slot, Check) or is_read_later(buffer.slot)
+
+    statements = inline(prune(program.statements, escapes), escapes)
+    bundles: list[list[_Part] | Launch] = []
+    for kernel in Scheduler(statements, escapes, program.target, program.style):
+        if isinstance(kernel, Launch):
+            bundles.append(kernel)
+            continue
+        part = _Part(kernel, program.target)
+        if bundles and isinstance(bundles[-1], list) and part.can_join(bundles[-1]):
+            bundles[-1].append(part)
+        else:
+            bundles.append([part])
+    return [bundle if isinstance(bundle, Launch) else _launch(bundle) for bundle in bundles]
+
+
+class _Part:
+    def __init__(self, tiled: Tiled, target: Target) -> None:
+        self.grid, self.target = tiled.grid, target
+        self.threads = self.grid.warps * target.warp_size
+        self.is_product = self.grid.depth.lane.size > 1
+        self.name = "product" if self.is_product else "fused"
+        self.written = {store.target.slot for store in tiled.stores}
+        read: dict[Buffer, set[Index]] = defaultdict(set)
+        for load in loads(root for store in tiled.stores for root in store.roots):
+            read[load.args[0]].add(load.args[1])
+        self.read = {buffer.slot for buffer in read}
+        # Safe where each element is read only by the program that then writes it.
+        self.in_place = [
+            (store.target.slot, buffer.slot)
+            for store in tiled.stores
+            for buffer, addresses in read.items()
+            if addresses == {store.address} and buffer.kind == store.target.kind
+        ]
+        # Several warps may hold copies of a small tile, and one must not store before another has loaded.
+        lanes = [span.lane for span in (self.grid.rows, self.grid.columns)]
+        shared = {written for written, _ in self.in_place}
+        tiles = [
+            volume(lane for lane in lanes if lane in store.vars)
+            for store in tiled.stores
+            if store.target.slot in shared
+        ]
+        emitter = Emitter(tiled, needs_barrier=any(size < self.threads for size in tiles))
+        self.body, self.buffers = emitter.body, list(emitter.buffers)
+
+    def can_join(self, bundle: Sequence[_Part]) -> bool:
+        parts = [*bundle, self]
+        return (
+            len(parts) <= _MOST_SHARING
+            and sum(len(part.buffers) for part in parts) <= _MOST_POINTERS
+            and sum(part.grid.programs for part in parts) <= self.target.most_blocks(self.threads)
+            and all(part.threads == self.threads and part.grid.stages == 1 and not part.is_product for part in parts)
+            and all(self.read.isdisjoint(part.written) and self.written.isdisjoint(part.written) for part in bundle)
+        )
+
+
+def _launch(parts: Sequence[_Part]) -> Launch:
+    buffers = {
+        buffer: f"p{n}" for n, buffer in enumerate(dict.fromkeys(each for part in parts for each in part.buffers))
+    }
+    first, helpers, body, start = parts[0], {}, "", 0
+    for part in parts if len(parts) > 1 else ():
+        parameters = ", ".join(f"p{n}" for n in range(len(part.buffers)))
+        helper = helpers.setdefault(f"(program, {parameters}):\n{part.body}", f"part{len(helpers)}")
+        arguments = ", ".join(buffers[buffer] for buffer in part.buffers)
+        body += f"    if (program >= {start}) & (program < {start + part.grid.programs}):\n"
+        body += f"        {helper}(program - {start}, {arguments})\n"
+        start += part.grid.programs
+    functions = [name + text for text, name in helpers.items()]
+    functions.append(
+        f"{first.name}({', '.join(buffers.values())}):\n    program = tl.program_id(0)\n{body or first.body}"
+    )
+    text = _HEADER + "".join(f"\n\n@triton.jit\ndef {function}" for function in functions)
+    options = {"num_stages": first.grid.stages} if first.is_product else {}
+    source = Source("triton", first.name, text, tuple(map(pointer_type, buffers)), first.threads, options=options)
+    in_place = [
+        (written, read)
+        for part in parts
+        for written, read in part.in_place
+        if isinstance(written, Slot) and isinstance(read, Slot) and sum(read in other.read for other in parts) == 1
+    ]
+    return Launch(
+        source, (sum(part.grid.programs for part in parts), 1, 1), [buffer.slot for buffer in buffers], in_place
+    )

@@ -1,0 +1,102 @@
+"""The form that every node is lowered to: assignments over index variables."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from hipserve.engines.contract import Launch
+from hipserve.engines.fusion.expr import TRUE, Buffer, Expr, LoadRule, loads, number, rewrite
+from hipserve.engines.index import Index, Var, volume
+
+
+@dataclass(frozen=True)
+class Store:
+    target: Buffer
+    address: Index
+    value: Expr
+    mask: Expr = TRUE
+
+    @property
+    def roots(self) -> list[Expr]:
+        return [self.value, self.mask, number(self.address)]
+
+    @property
+    def vars(self) -> frozenset[Var]:
+        return self.address.vars | self.value.vars | self.mask.vars
+
+    @cached_property
+    def loads(self) -> list[Expr]:
+        return loads(self.roots)
+
+    def rewritten(self, bindings: dict[Var, Index], on_load: LoadRule | None = None) -> Store:
+        return self.with_roots(rewrite(self.roots, bindings, on_load))
+
+    def with_roots(self, roots: Sequence[Expr]) -> Store:
+        value, mask, address = roots
+        return Store(self.target, address.args[0] if address.op == "index" else Index({}, address.args[0]), value, mask)
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """How a matrix product is cut up."""
+
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    splits: int = 1
+
+
+@dataclass(frozen=True)
+class Product:
+    """Marks a sum whose value is a "factors" expression, to run on the matrix cores.
+
+    The left factor depends on `batch`, `rows` and the summed variables, the right one on `batch`, `columns` and those.
+    """
+
+    batch: tuple[Var, ...]
+    rows: tuple[Var, ...]
+    columns: tuple[Var, ...]
+    tiles: Tiles
+    precision: str  # for float32 factors: "ieee" or "tf32"
+    granule: int  # divides the number of terms, which may depend on `batch`
+
+
+@dataclass(eq=False)
+class Statement:
+    """For every point of `axes`, store the value, or its reduction over `over`."""
+
+    store: Store
+    axes: tuple[Var, ...]
+    over: tuple[Var, ...] = ()
+    # "sum", "product", "maximum", "minimum", or "spread": the sum of squared distances from the mean
+    reduce: str | None = None
+    product: Product | None = None
+    unroll: dict[Var, int] = field(default_factory=dict)  # neighbours that one thread computes, to share their loads
+    vectorized: bool = True  # false where windows slide along the lanes, so that loads are not aligned
+    after: tuple[Statement, ...] = ()  # earlier writers of the same elements
+
+    @property
+    def size(self) -> int:
+        return volume(self.axes + self.over)
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return list(dict.fromkeys(load.args[0] for load in self.store.loads))
+
+    @property
+    def target(self) -> Buffer:
+        return self.store.target
+
+
+@dataclass(eq=False)
+class Handwritten:
+    """A launch that fills one buffer from others, and fuses with nothing."""
+
+    launch: Launch
+    target: Buffer
+    reads: list[Buffer]
+    after: tuple[Statement, ...] = ()

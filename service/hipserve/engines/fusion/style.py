@@ -1,0 +1,33 @@
+"""The choices that tuning tries for a step."""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Style:
+    work: float = 1  # scales the elements that a thread holds
+    warps: float = 1  # scales the warps of a program
+    unroll: int = 8  # the most neighbouring windows that a thread computes
+    waves: int = 4  # programs for each processor, where a reduction is split
+    stages: int = 1  # loads in flight in a reduction's loop
+    longest_row: int = 16384  # that is held in registers and not read again for each pass
+    rank: int = 0  # of a matrix product's tiles, in the model's order
+    frugal: bool = False  # a product takes no scratch memory: it is not split, and no operand is copied
+
+
+DEFAULT = Style()
+MEMORY_STYLES = (
+    DEFAULT,
+    Style(work=2, unroll=4, waves=2),
+    Style(work=0.5, unroll=16, waves=8),
+    Style(warps=2, unroll=32, waves=2, longest_row=32768),
+    Style(warps=0.5, unroll=2, waves=8),
+    Style(stages=3, unroll=16, waves=2, longest_row=4096),
+    Style(work=2, warps=0.5, stages=3, unroll=1),
+    Style(work=0.5, warps=2, unroll=4, stages=3),
+)
+# A product's step has memory-bound kernels too, and a depthwise convolution has no others.
+PRODUCT_STYLES = (
+    *(replace(style, rank=rank) for rank, style in enumerate(MEMORY_STYLES)),
+    Style(frugal=True),
+)

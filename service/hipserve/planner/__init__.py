@@ -1,0 +1,8 @@
+"""Turns a graph into a plan for a target, with no device at hand."""
+
+from hipserve.planner.draft import Draft, draft
+from hipserve.planner.options import Options, normalize, plan_id
+from hipserve.planner.plan import Plan
+from hipserve.planner.query import Applicability, query
+
+__all__ = ["Applicability", "Draft", "Options", "Plan", "draft", "normalize", "plan_id", "query"]
