@@ -1,5 +1,6 @@
 """Triton ahead of time. This runs the backend's stages itself: `triton.compile` would write each to a disk cache."""
 
+import dataclasses
 from typing import Any
 
 from msgspec.structs import replace
@@ -7,6 +8,7 @@ from triton import knobs
 from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler.compiler import ASTSource, make_backend
+from triton.language import constexpr
 
 from hipserve.engines.contract import Source
 from hipserve.engines.toolchain.code_object import describe
@@ -51,7 +53,15 @@ def _program(function: Any, kinds: dict[str, str], source: Source) -> ASTSource:
         signature[name], _, multiple = kinds.get(name, "constexpr").partition(":")
         if multiple:
             promises[(position,)] = [["tt.divisibility", int(multiple)]]
-    return ASTSource(function, signature, dict(source.constants), promises)
+    constants = {name: _constant(value) for name, value in source.constants.items()}
+    return ASTSource(function, signature, constants, promises)
+
+
+def _constant(value: Any) -> Any:
+    """A frozen dataclass can be a constant. Its fields have to be marked as constants too."""
+    if not dataclasses.is_dataclass(value) or isinstance(value, type):
+        return value
+    return dataclasses.replace(value, **{name: constexpr(_constant(field)) for name, field in vars(value).items()})
 
 
 def _run_stages(program: ASTSource, target: Target, settings: dict[str, Any]) -> tuple[dict[str, Any], list[Any]]:
