@@ -1,0 +1,3 @@
+from hipserve.cli import main
+
+main()

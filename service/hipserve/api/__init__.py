@@ -1,0 +1,1 @@
+"""The front process: HTTP, and the state of the service that needs no device."""

@@ -1,0 +1,99 @@
+"""Arrays, and how a tensor lies in a buffer."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hipserve.errors import InvalidGraph, InvalidRequest
+from hipserve.graph import DataType, Tensor, row_major
+from hipserve.protocol import DATA_TYPES, TensorInfo
+
+
+def as_array(value: Any) -> np.ndarray:
+    """A view, also of a PyTorch tensor whose type NumPy knows only through ml_dtypes."""
+    if not hasattr(value, "detach"):
+        array = np.asarray(value)
+        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+    import torch
+
+    if value.device.type != "cpu":
+        raise InvalidRequest(f"a PyTorch tensor is on {value.device}; the client takes CPU tensors")
+    same_size = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    dtype = data_type_of(value.dtype).numpy
+    return value.detach().resolve_neg().view(same_size[dtype.itemsize]).numpy().view(dtype)
+
+
+@cache
+def data_type_of(dtype: Any) -> DataType:
+    try:
+        return DataType.of(dtype)
+    except InvalidGraph:
+        raise InvalidRequest(f"an array has the type {dtype}, which no tensor can have") from None
+
+
+def raw_bytes(array: np.ndarray) -> memoryview:
+    """In row-major order."""
+    return array.ravel().view(np.uint8).data
+
+
+class Layout(NamedTuple):
+    data_type: DataType
+    dims: tuple[int, ...]
+    strides: tuple[int, ...]  # 0 along an axis of one element, where it makes no difference
+    ragged: bool = False
+
+    @staticmethod
+    def of(like: Any) -> "Layout":
+        """Of a graph's tensor, a plan's or a buffer's. An array stands for a row-major tensor."""
+        if isinstance(like, Layout):
+            return like
+        if isinstance(like, Tensor):
+            if -1 in like.dims or len(like.strides) != len(like.dims):
+                raise InvalidRequest(f"{like} has no shape yet; call graph.validate() first")
+            fields = like.data_type, like.dims, like.strides, like.ragged_offset is not None
+        elif isinstance(like, TensorInfo):
+            fields = DATA_TYPES[like.datatype], like.shape, like.strides, like.ragged
+        else:
+            array = as_array(like)
+            fields = data_type_of(array.dtype), array.shape, row_major(array.shape), False
+        data_type, dims, strides, ragged = fields
+        return Layout(data_type, dims, tuple(step * (n > 1) for n, step in zip(dims, strides, strict=True)), ragged)
+
+    def __str__(self) -> str:
+        return f"{'ragged ' * self.ragged}{self.data_type.protocol} {[*self.dims]} with strides {[*self.strides]}"
+
+    @property
+    def span(self) -> int:
+        return 1 + sum((extent - 1) * stride for extent, stride in zip(self.dims, self.strides, strict=True))
+
+    @property
+    def nbytes(self) -> int:
+        return -(-self.span * self.data_type.bits // 8)
+
+    def to_memory(self, value: Any) -> memoryview:
+        array, bits = as_array(value), self.data_type.bits
+        if array.dtype != self.data_type.numpy or array.shape != self.dims:
+            raise InvalidRequest(f"the array is {array.dtype} {[*array.shape]}, but the buffer holds {self}")
+        if self != Layout.of(array):
+            memory = np.zeros(self.span, array.dtype)
+            self._view(memory)[...] = array
+            array = memory
+        if bits >= 8:
+            return raw_bytes(array)
+        digits = np.unpackbits(array.reshape(-1, 1).view(np.uint8), axis=1, count=bits, bitorder="little")
+        return raw_bytes(np.packbits(digits, bitorder="little"))
+
+    def from_memory(self, memory: memoryview) -> np.ndarray:
+        """A view, unless the type has under 8 bits."""
+        flat, bits = np.frombuffer(memory, np.uint8), self.data_type.bits
+        if bits < 8:
+            digits = np.unpackbits(flat, count=self.span * bits, bitorder="little").reshape(-1, bits)
+            flat = np.packbits(digits, axis=1, bitorder="little")
+        return self._view(flat)
+
+    def _view(self, memory: np.ndarray) -> np.ndarray:
+        if self.ragged:
+            raise InvalidRequest("the layout of a ragged tensor depends on its offsets; use the buffer's bytes")
+        dtype = self.data_type.numpy
+        return np.ndarray(self.dims, dtype, memory.view(np.uint8), 0, [step * dtype.itemsize for step in self.strides])

@@ -1,0 +1,1 @@
+"""The process that owns a device, and its supervisor in the front process."""
