@@ -6,9 +6,9 @@ KINDS = ["fprop", "dgrad", "wgrad"]
 def conv(seed, data_type=None, kind=None, rank=None):
     case = Case(seed, data_type)
     kind, rank = kind or case.turn(KINDS), rank or case.pick([1, 2, 2, 3])
-    groups, batch = case.pick([1, 1, 2, 3]), case.between(1, 3)
+    groups, batch = case.pick([1, 2, 3]), case.between(1, 3)
     channels, filters = case.pick([1, 2, 3, 16, 19]), case.pick([1, 2, 5, 17])
-    taps, dilation, stride = case.dims(rank, 1, 4), case.dims(rank, 1, 2), case.dims(rank, 1, 3)
+    taps, dilation, stride = case.dims(rank, 1, 4), case.dims(rank, 1, 2), case.dims(rank, 1, case.pick([1, 3]))
     pre, post = case.dims(rank, 0, 2), case.dims(rank, 0, 2)
     needed = [d * (r - 1) + 1 - a - b for r, d, a, b in zip(taps, dilation, pre, post, strict=True)]
     image = [max(case.between(1, 18 // rank), least) for least in needed]

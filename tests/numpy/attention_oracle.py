@@ -18,7 +18,12 @@ def attention(node, load, q, k, v, do=None, attn_mask=None, **arrays):
     if do is None:
         return forward(node, q, k, v, attn_mask, **arrays)
     primals = [array.requires_grad_() for array in (q, k, v, attn_mask) if array is not None]
-    gradients = torch.autograd.grad(forward(node, q, k, v, attn_mask, **arrays)["o"], primals, do)
+    results = forward(node, q, k, v, attn_mask, **arrays)
+    # The node is given a rounded o. That shifts each row's gradient by a multiple of the gradient of its statistics.
+    rounding = (do * (results["o"].detach() - arrays["o"])).sum(-1, keepdim=True)
+    assert torch.allclose(results["o"] * (results["sum_exp"] > 0), arrays["o"] * (results["sum_exp"] > 0), 0.01, 1e-6)
+    loss = (results["o"] * do).sum() + (results["sum_exp"].clamp(min=0.5).log() * rounding).sum()
+    gradients = torch.autograd.grad(loss, primals)
     return dict(zip(["dq", "dk", "dv", "dbias"], gradients, strict=False))
 
 

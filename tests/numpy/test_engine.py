@@ -192,3 +192,11 @@ def test_tensors_with_no_dims(cpu):
     inputs = {"x": np.float16(2), "y": np.float16(3.5)}
     assert cpu(graph, inputs)["z"] == 5
     assert not compare(graph, reference(graph, inputs), cpu(graph, inputs))
+
+
+def test_an_infinity_in_a_depthwise_weight_gradient_reaches_only_its_taps(cpu):
+    graph = Graph()
+    dy, x = graph.tensor("dy", (1, 2, 8)), graph.tensor("x", (1, 2, 8))
+    graph.conv_wgrad(dy, x, (2, 1, 3), padding=1).set_output().set_name("dw")
+    dw = cpu(graph, {"dy": np.ones(16), "x": [1] * 7 + [np.inf] + [1] * 8})["dw"]
+    assert dw.ravel().tolist() == [7, np.inf, np.inf, 7, 8, 7]

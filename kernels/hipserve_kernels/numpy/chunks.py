@@ -37,7 +37,8 @@ def coordinates(index: Index) -> tuple[ndarray, ...]:
 def part(array: ndarray, index: Index) -> ndarray:
     """The view that lines up with a chunk of a tensor that `array` broadcasts to."""
     cuts = zip(index[len(index) - array.ndim :], array.shape, strict=True)
-    return array[(*(cut if extent > 1 else slice(None) for cut, extent in cuts), ...)]
+    own = tuple(cut if extent > 1 else slice(None) for cut, extent in cuts)
+    return array[own] if own else array
 
 
 def store(out: ndarray, values: Any) -> None:
@@ -53,7 +54,7 @@ def store(out: ndarray, values: Any) -> None:
 def apply(function: Callable[..., Any], out: ndarray, *arrays: ndarray, dtype: np.dtype) -> None:
     """`out = function(*arrays)`, element by element. `out` may be one of the arrays."""
     for index in chunks(out.shape, strides=out.strides):
-        store(out[(*index, ...)], function(*(convert(part(array, index), dtype) for array in arrays)))
+        store(part(out, index), function(*(convert(part(array, index), dtype) for array in arrays)))
 
 
 def fold(ufunc: np.ufunc, values: ndarray, into: ndarray) -> None:

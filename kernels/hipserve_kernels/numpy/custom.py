@@ -33,7 +33,8 @@ def positions(index: ndarray, extent: int) -> ndarray:
 
 
 def gather(x: ndarray, index: ndarray, y: ndarray, axis: int, **_: object) -> None:
-    store(y, x[(*[slice(None)] * axis, positions(index.ravel(), x.shape[axis]))].reshape(y.shape))
+    taken = x.swapaxes(0, axis)[positions(index.ravel(), x.shape[axis])]  # `np.take` would copy a strided x first
+    store(y, taken.swapaxes(0, axis).reshape(y.shape))
 
 
 def scatter_add(updates: ndarray, index: ndarray, y: ndarray, axis: int, dtype: np.dtype, **_: object) -> None:

@@ -122,7 +122,7 @@ class Place:
         self.staged = bool(packed_bits or ragged)  # a kernel works on a copy, since no view can express these
         if value is None:
             count = offset + span(dims, strides)
-            self.memory = ctypes.c_char * -(-count * (packed_bits or 8 * self.dtype.itemsize) // 8)
+            self.memory: Any = ctypes.c_char * -(-count * (packed_bits or 8 * self.dtype.itemsize) // 8)
             self.steps = [step * self.dtype.itemsize * (n > 1) for n, step in zip(dims, strides, strict=True)]
 
     def read(self, addresses: Sequence[int]) -> ndarray:

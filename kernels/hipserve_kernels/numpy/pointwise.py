@@ -50,6 +50,8 @@ def divide(x: ndarray, y: ndarray) -> ndarray:
 def relu(x: ndarray, relu_lower_clip: float, relu_upper_clip: float | None, relu_lower_clip_slope: float) -> ndarray:
     low, slope = x.dtype.type(relu_lower_clip), x.dtype.type(relu_lower_clip_slope)
     above = x if relu_upper_clip is None else np.minimum(x, x.dtype.type(relu_upper_clip))
+    if not slope and (relu_upper_clip is None or relu_upper_clip >= low):
+        return np.maximum(above, low)
     return np.where(x <= low, low + slope * (x - low) if slope else low, above)
 
 
@@ -140,13 +142,13 @@ def pointwise(
     if operation == "GEN_INDEX":
         axis = attributes["axis"]
         return store(out_0, np.arange(out_0.shape[axis]).reshape(-1, *[1] * (out_0.ndim - 1 - axis)))
-    function = MODES[operation]
-    if operation == "RELU_FWD" and attributes.keys().isdisjoint(DEFAULTS["RELU"]):
-        function, in_1 = np.maximum, np.zeros((), dtype)
-    elif defaults := DEFAULTS.get(operation.partition("_")[0]):
-        function = partial(function, **{name: attributes.get(name, value) for name, value in defaults.items()})
-    arrays = [array for array in (in_0, in_1, in_2) if array is not None]
-    if isinstance(function, np.ufunc) and out_0.dtype == dtype == in_0.dtype == arrays[-1].dtype:
+    function, arrays = MODES[operation], [array for array in (in_0, in_1, in_2) if array is not None]
+    direct = out_0.dtype == dtype == in_0.dtype == arrays[-1].dtype
+    if direct and isinstance(function, np.ufunc):
         function(*arrays, out=out_0)
+    elif direct and operation == "RELU_FWD" and dtype.kind == "f" and attributes.keys().isdisjoint(DEFAULTS["RELU"]):
+        in_0.clip(0.0, np.inf, out=out_0)  # twice as fast as `np.maximum` with a scalar
     else:
-        apply(function, out_0, *arrays, dtype=dtype)
+        defaults = DEFAULTS.get(operation.partition("_")[0], {})
+        settings = {name: attributes.get(name, value) for name, value in defaults.items()}
+        apply(partial(function, **settings), out_0, *arrays, dtype=dtype)

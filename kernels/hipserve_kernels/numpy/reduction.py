@@ -29,7 +29,7 @@ def reduction(mode: str, x: ndarray, y: ndarray, dtype: np.dtype, **_: Any) -> N
     if dtype.kind == "f" and combine.identity is not None:
         dtype = np.dtype(np.float64)  # NumPy adds across rows naively, which float32 would not bear
     low, high = (-np.inf, np.inf) if dtype.kind == "f" else limits(dtype)
-    start = {np.maximum: low, np.minimum: high}.get(combine, combine.identity)
+    start = {"maximum": low, "minimum": high}.get(combine.__name__, combine.identity)
     for kept in chunks(y.shape, strides=y.strides):
         source = x[tuple(cut if extent > 1 else slice(None) for cut, extent in zip(kept, y.shape, strict=True))]
         result = np.full(y[kept].shape, start, dtype)

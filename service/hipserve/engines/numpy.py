@@ -42,7 +42,8 @@ class NumpyEngine(Engine):
         def place(tensor: Tensor) -> dict[str, Any]:
             if tensor.value is not None:
                 return {"dtype": _name(tensor.data_type), "dims": tensor.dims, "value": tensor.value}
-            ragged = tensor.ragged_offset and (flow.operand(tensor.ragged_offset), tensor.ragged_offset_multiplier)
+            offsets = tensor.ragged_offset
+            ragged = (flow.operand(offsets), tensor.ragged_offset_multiplier) if offsets else None
             return _place(flow.operand(tensor), tensor in written, ragged, args)
 
         written = node.outputs
@@ -143,14 +144,15 @@ def _foreign(node: Node) -> Declined | None:
 
 
 @cache
-def _field_names(kind: type[Node]) -> list[str]:
+def _field_names(wire_name: str) -> list[str]:
+    kind = Node.by_wire_name[wire_name]
     return [field.name for field in kind.declared] + [name for name in DERIVED if hasattr(kind, name)]
 
 
 def _fields(node: Node) -> tuple[dict[str, Any], dict[str, Any]]:
     """The tensors and the other attributes that are set, by the names that kernels take them under."""
     tensors, attributes = {}, {}
-    for name in _field_names(type(node)):
+    for name in _field_names(node.wire_name):
         value = getattr(node, name)
         if isinstance(value, Tensor) or (isinstance(value, tuple) and value and isinstance(value[0], Tensor)):
             tensors[name] = value
@@ -168,7 +170,7 @@ def _place(
     operand: Operand, written: bool, ragged: tuple[Operand, int] | None, args: list[Slot | Operand]
 ) -> dict[str, Any]:
     """Describe an operand to a kernel, and add its memory to `args`."""
-    place = {"dtype": _name(operand.data_type), "dims": operand.dims, "strides": operand.strides}
+    place: dict[str, Any] = {"dtype": _name(operand.data_type), "dims": operand.dims, "strides": operand.strides}
     place |= {"argument": len(args), "written": written}
     packed = operand.data_type.bits < 8
     args.append(operand.slot if packed else operand)

@@ -74,7 +74,9 @@ def _findings(graph: Graph, expected: Arrays, actual: Arrays) -> Iterator[Mismat
         if isinstance(writer[tensor], CANCELLING):  # one gradient may vanish while its terms do not
             scale = max(scale, min(1, max(scales.get(other, 0) for other in writer[tensor].outputs)))
         if tensor.data_type.is_float:
-            errors = _float_errors(wanted, found, tensor.data_type, noise[tensor], scale)
+            # Under a mask, some rows of attention's results are far larger than the rest.
+            rows = _row_scales(wanted) if isinstance(writer[tensor], Sdpa | SdpaBackward) and wanted.ndim == 4 else 0
+            errors = _float_errors(wanted, found, tensor.data_type, noise[tensor], np.maximum(scale, rows))
         else:
             errors = np.where(wanted == found, 0, math.inf)
         at = tuple(map(int, np.unravel_index(errors.argmax(), errors.shape)))
@@ -83,7 +85,9 @@ def _findings(graph: Graph, expected: Arrays, actual: Arrays) -> Iterator[Mismat
 
 
 @np.errstate(all="ignore")
-def _float_errors(wanted: np.ndarray, found: np.ndarray, data_type: DataType, noise: float, scale: float) -> np.ndarray:
+def _float_errors(
+    wanted: np.ndarray, found: np.ndarray, data_type: DataType, noise: float, scale: np.ndarray
+) -> np.ndarray:
     wanted, found = wanted.astype(np.float64), found.astype(np.float64)
     same = (wanted == found) | (np.isnan(wanted) & np.isnan(found))
     smallest = float(ml_dtypes.finfo(data_type.numpy).smallest_subnormal)
@@ -101,6 +105,10 @@ def _scale(values: np.ndarray) -> float:
     sample = np.ravel(values)[:: 1 + np.size(values) // 2**20].astype(np.float64)
     sizes = np.abs(sample[np.isfinite(sample) & (sample != 0)])
     return float(np.quantile(sizes, 0.75, method="lower")) if sizes.size else 0.0
+
+
+def _row_scales(values: np.ndarray) -> np.ndarray:
+    return np.abs(np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0)).mean(-1, keepdims=True)
 
 
 def _epsilon(data_type: DataType) -> float:
