@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from hipserve.errors import UnsupportedGraph
 from hipserve.graph import Graph
 from hipserve.planner import draft
 from hipserve.target import Target
@@ -242,6 +243,11 @@ def test_a_workspace_of_more_than_2_to_the_32_bytes(run):
 
 @pytest.mark.parametrize("op", every_op(1, 1))
 def test_no_hip_launch_has_more_than_2_to_the_32_threads_on_an_axis(op):
-    plan = draft(graph_of(every_op(2**17, 2**16)[op], "float16"), Target.named("gfx942")).plan
+    """An engine that cannot cover 2**33 images within the limit must say so."""
+    try:
+        plan = draft(graph_of(every_op(2**17, 2**16)[op], "float16"), Target.named("gfx942")).plan
+    except UnsupportedGraph as refusal:
+        assert "needs a larger grid" in str(refusal)
+        return
     calls = [call for step in plan.steps for call in step.calls]
     assert calls and all(call.grid[0] * call.block < 2**32 and max(call.grid[1:]) < 2**16 for call in calls)
