@@ -1,0 +1,1 @@
+"""Kernels beside PyTorch's, on one GPU: python -m benchmarks.kernels --help"""
