@@ -39,7 +39,8 @@ class Call:
     @staticmethod
     def of(model: Model, request: InferRequest, owner: str, buffers: Buffers) -> "Call":
         parameters = request.parameters
-        key = owner, request.inputs, request.outputs, parameters.binary_data_output, parameters.as_uint8
+        options = parameters.binary_data_output, parameters.as_uint8, parameters.sequence is None
+        key = owner, request.inputs, request.outputs, options
         call = model.calls.get(key)
         if call is None or not all(buffer.alive for buffer in call.named_buffers):
             call = model.calls[key] = Call(model, request, owner, buffers)
@@ -66,8 +67,9 @@ class Call:
         self.json_outputs = [returned for returned in self.returned if not returned.binary]
         self.reply_json = json.dumps({"model_name": model.id, "outputs": self.entries}, separators=(",", ":")).encode()
         placements, inputs = self._placements, len(model.plan.inputs)
-        self.touches = frozenset(buffer for buffer, _ in placements.values())
-        self.writes = frozenset(buffer for position, (buffer, _) in placements.items() if position >= inputs)
+        state: set[object] = set() if request.parameters.sequence is None else {model.id}  # a binding's last step
+        self.touches = state.union(buffer for buffer, _ in placements.values())
+        self.writes = state.union(buffer for position, (buffer, _) in placements.items() if position >= inputs)
         self._places |= {position: Place(buffer.number, offset) for position, (buffer, offset) in placements.items()}
         places = tuple(self._places.get(position) for position in range(len(model.ports)))
         layout = Layout(places, overwritten_inputs(model.plan, placements), self.input_bytes, self.wire_bytes)

@@ -2,6 +2,7 @@
 
 import itertools
 import secrets
+from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from time import perf_counter
 from typing import Any
@@ -10,7 +11,8 @@ import msgspec
 from starlette.types import Message, Receive, Scope, Send
 
 from hipserve.api.reader import Reader, too_long
-from hipserve.errors import InvalidRequest
+from hipserve.errors import InvalidRequest, Overloaded
+from hipserve.settings import Settings, named
 from hipserve.worker.connection import Piece
 
 Headers = Sequence[tuple[bytes, bytes]]
@@ -21,8 +23,10 @@ _PROCESS, _COUNTER = secrets.token_hex(4).encode(), itertools.count(1)
 
 
 class Exchange:
-    def __init__(self, scope: Scope, receive: Receive, send: Send, max_bytes: int) -> None:
-        self.scope, self._receive, self._send, self._max_bytes = scope, receive, send, max_bytes
+    def __init__(self, scope: Scope, receive: Receive, send: Send, settings: Settings, held: Counter[str]) -> None:
+        """`held` counts the bytes that each owner's requests keep in memory."""
+        self.scope, self._receive, self._send, self._settings = scope, receive, send, settings
+        self._held_by_owner, self._held = held, 0
         self.began = perf_counter()
         self.id = b"%s-%x" % (_PROCESS, next(_COUNTER))
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
@@ -35,10 +39,30 @@ class Exchange:
     def body(self) -> Reader:
         return Reader(self._next_piece)
 
-    async def whole_body(self, limit: int, what: str, setting: str) -> bytes:
-        if (self.length or 0) > limit:
+    async def collect(self, source: Reader, what: str, setting: str, announced: int | None = None) -> bytes:
+        """All that `source` has left, within the limit of that name."""
+        limit, pieces, start = getattr(self._settings, setting), [], source.position
+        if (announced or 0) > limit:
             raise too_long(what, limit, setting)
-        return await self.body().rest(limit, what, setting)
+        while piece := await source.some():
+            if source.position - start > limit:
+                raise too_long(what, limit, setting)
+            self.hold(len(piece))
+            pieces.append(piece)
+        return b"".join(pieces)
+
+    def hold(self, nbytes: int) -> None:
+        """Count bytes that stay in memory until `close`, unlike those that stream to a device."""
+        self._held += nbytes
+        self._held_by_owner[self.owner] += nbytes
+        if self._held > (most := self._settings.max_held_bytes):
+            raise too_long("what cannot stream of this request", most, "max_held_bytes")
+        if self._held_by_owner[self.owner] > most:
+            raise Overloaded(f"your requests hold over {most} bytes, the limit of {named('max_held_bytes')}; try again")
+
+    def close(self) -> None:
+        if self._held:
+            self._held_by_owner[self.owner] -= self._held
 
     async def _next_piece(self) -> bytes:
         while self._more:
@@ -48,8 +72,8 @@ class Exchange:
             self._more = message["more_body"]
             if piece := message["body"]:
                 self._received += len(piece)
-                if self._received > self._max_bytes:
-                    raise too_long("the body", self._max_bytes, "max_request_bytes")
+                if self._received > (most := self._settings.max_request_bytes):
+                    raise too_long("the body", most, "max_request_bytes")
                 return piece
         return b""
 

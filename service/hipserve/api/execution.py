@@ -25,13 +25,11 @@ TRANSIT = "requests in flight"
 class Execution:
     """Tensors that fit a handle's staging memory travel with the run. More go through a buffer of the request's own."""
 
-    def __init__(self, service: Service, exchange: Exchange, model: Model, call: Call, ordered: bool = False) -> None:
-        """An `ordered` run follows the model's earlier ones, even if it writes no buffer."""
+    def __init__(self, service: Service, exchange: Exchange, model: Model, call: Call) -> None:
         self.service, self.exchange, self.model, self.call = service, exchange, model, call
         self.owner, self.device, self.connection = exchange.owner, model.device, model.device.connection
         self.staged = call.wire_bytes <= self.connection.staging_bytes
         self.claim: Claim | None = None
-        self._ordered = ordered
         self._payload: list[Piece] = []
         self._wire: int | None = None
         self._held = 0
@@ -40,11 +38,8 @@ class Execution:
 
     async def __aenter__(self) -> "Execution":
         self.device.admit(self.owner)
-        call, order = self.call, self.service.buffers.orders[self.owner]
-        if self._ordered and not call.writes:
-            self.claim = order.claim(call.touches | {self.model}, {self.model})
-        elif call.touches:
-            self.claim = order.claim(call.touches, call.writes)
+        if self.call.touches:
+            self.claim = self.service.buffers.orders[self.owner].claim(self.call.touches, self.call.writes)
         return self
 
     async def __aexit__(

@@ -1,6 +1,7 @@
 """The ASGI application. What holds for every route is here: access, limits, errors, logs and metrics."""
 
 import logging
+from collections import Counter
 from time import perf_counter
 
 from fastapi.exceptions import RequestValidationError
@@ -26,10 +27,11 @@ ERROR_HEADERS: dict[int, Headers] = {401: [(b"www-authenticate", b"Bearer")], 50
 class Gateway:
     def __init__(self, service: Service) -> None:
         self.service, self.routed = service, create_app()
+        self._held: Counter[str] = Counter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service, path, method = self.service, scope["path"], scope["method"]
-        exchange = Exchange(scope, receive, send, service.settings.max_request_bytes)
+        exchange = Exchange(scope, receive, send, service.settings, self._held)
         is_inference = method == "POST" and path.endswith("/infer") and path.startswith("/v2/models/")
         counted = path not in OPEN_PATHS
         service.in_flight += counted
@@ -47,6 +49,7 @@ class Gateway:
             failure = await self.refuse(exchange, error)
         finally:
             service.in_flight -= counted
+            exchange.close()
 
         seconds = perf_counter() - exchange.began
         route = INFER_ROUTE if is_inference else getattr(scope.get("route"), "path", "other")

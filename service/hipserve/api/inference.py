@@ -39,7 +39,7 @@ async def infer(service: Service, exchange: Exchange, id: str) -> None:
     if parameters.sequence is not None and not isinstance(model, Binding):
         raise InvalidRequest("only a binding remembers a `sequence`; make one at /v2/plans/{id}/bindings")
 
-    async with Execution(service, exchange, model, call, ordered=parameters.sequence is not None) as execution:
+    async with Execution(service, exchange, model, call) as execution:
         await execution.receive(body, inline)
         await execution.wait_turn(parameters.timeout)
         if parameters.sequence is not None:
@@ -58,9 +58,7 @@ async def infer(service: Service, exchange: Exchange, id: str) -> None:
 async def read_request(service: Service, exchange: Exchange, body: Reader) -> tuple[InferRequest, list[bytes]]:
     limit = service.settings.max_json_bytes
     if (length := exchange.headers.get(JSON_LENGTH_HEADER)) is None:
-        if (exchange.length or 0) > limit:
-            raise too_long("the JSON", limit, "max_json_bytes")
-        text = await body.rest(limit, "the JSON", "max_json_bytes")
+        text = await exchange.collect(body, "the JSON", "max_json_bytes", exchange.length)
     elif not length.isdigit() or len(length) > 18 or (exchange.length is not None and int(length) > exchange.length):
         raise InvalidRequest(
             f"Inference-Header-Content-Length is {quote(length.decode('latin-1'))}; "
@@ -69,6 +67,8 @@ async def read_request(service: Service, exchange: Exchange, body: Reader) -> tu
     elif int(length) > limit:
         raise too_long("the JSON", limit, "max_json_bytes")
     else:
+        if int(length) > QUICK_JSON_BYTES:
+            exchange.hold(int(length))
         text = await body.read(int(length))
     if len(text) <= QUICK_JSON_BYTES and b'"data"' not in text and b"\\" not in text:
         try:

@@ -7,8 +7,6 @@ from time import perf_counter
 
 from hipserve.worker.connection import timed_out
 
-NOTHING: Set[object] = frozenset()
-
 
 @dataclass(slots=True, eq=False)
 class Claim:
@@ -48,6 +46,6 @@ class Order:
     def __init__(self) -> None:
         self.claims: list[Claim] = []
 
-    def claim(self, touches: Set[object], writes: Set[object] = NOTHING) -> Claim:
+    def claim(self, touches: Set[object], writes: Set[object]) -> Claim:
         self.claims.append(Claim(self, touches, writes))
         return self.claims[-1]

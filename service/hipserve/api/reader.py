@@ -55,14 +55,6 @@ class Reader:
         while nbytes:
             nbytes -= len(await self.exactly(nbytes))
 
-    async def rest(self, limit: int, what: str, setting: str) -> bytes:
-        content = bytearray()
-        while piece := await self.some():
-            content += piece
-            if len(content) > limit:
-                raise too_long(what, limit, setting)
-        return bytes(content)
-
     async def finish(self) -> None:
         if piece := await self.some():
             raise InvalidRequest(f"the body goes on past the {self.position - len(piece)} bytes that were announced")

@@ -35,7 +35,9 @@ def settings_from(options: dict[str, Any]) -> Settings:
             advice = f"did you mean {guess[0]}?" if guess else "`hipserve serve --help` lists them"
             raise StartError(f"the variable {name} is not a setting; {advice}")
     lists = {name: values for name, values in options.items() if isinstance(values, list)}
-    options |= {name: tuple(filter(None, ",".join(values).split(","))) or None for name, values in lists.items()}
+    options |= {
+        name: tuple(filter(None, re.split(r"[,\s]", ",".join(values)))) or None for name, values in lists.items()
+    }
     return Settings(**{name: value for name, value in options.items() if value is not None})
 
 

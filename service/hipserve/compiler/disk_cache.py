@@ -7,6 +7,7 @@ import hashlib
 import json
 import logging
 import os
+import random
 import secrets
 import stat
 import time
@@ -22,6 +23,7 @@ KINDS = ("graphs", "plans", "kernels", "tuning")
 Key = Mapping[str, str]  # everything beside its name that shapes an entry
 
 CHECKSUM_BYTES = 32
+FULL = 0.9  # what a trim leaves, so that there is room until the next
 ABANDONED_SECONDS = 600  # a file that is still not renamed by then has lost its writer
 
 
@@ -84,6 +86,9 @@ class DiskCache:
             log("cache entry not written", logging.WARNING, path=path, problem=error.strerror)
         with suppress(OSError):
             unfinished.unlink()
+        # A trim reads the whole folder, and no count of bytes is shared. This makes one in each 1% written.
+        if random.random() * self.max_bytes <= 100 * len(body):
+            self.trim()
 
     def remove(self, kind: str, name: str) -> None:
         """Removes the entries whose names start with `name`, under any key."""
@@ -102,7 +107,7 @@ class DiskCache:
                         path.unlink()
                     else:
                         entries.append((status.st_mtime, status.st_size, path))
-        excess = sum(size for _, size, _ in entries) - self.max_bytes
+        excess = sum(size for _, size, _ in entries) - FULL * self.max_bytes
         for _, size, path in sorted(entries):
             if excess <= 0:
                 break

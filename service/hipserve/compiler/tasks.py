@@ -152,7 +152,6 @@ def link_plan(store: Store, record: Record, plan: bytes, binaries: dict[str, Bin
     keep_record(store.disk, record)
     if final:
         store.put("plans", record.id, plan)
-    store.disk.trim()
     return Artifact.link(record, decode(plan, type=Plan), binaries)
 
 

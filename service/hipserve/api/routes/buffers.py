@@ -51,10 +51,10 @@ async def write_buffer(
     service: TheService, exchange: TheExchange, id: str, offset: Offset = 0, nbytes: Size = None
 ) -> Response:
     buffer = service.buffers.find(exchange.owner, id)
-    if nbytes is None:
-        nbytes = exchange.length if b"transfer-encoding" in exchange.headers or exchange.length else 0
-    if nbytes is None:
+    if nbytes is None and b"transfer-encoding" in exchange.headers:
         raise InvalidRequest("a chunked body does not tell its size; give it as the parameter `bytes`")
+    if nbytes is None:
+        nbytes = exchange.length or 0
     if exchange.length not in (None, nbytes):
         raise InvalidRequest(f"the parameter `bytes` is {nbytes}, but the body has {exchange.length}")
     body = exchange.body()

@@ -91,10 +91,10 @@ TheDevice = Annotated[Supervisor, Depends(_device)]
 TheOptions = Annotated[Options, Depends(_options)]
 
 
-async def read_graph(service: Service, exchange: Exchange) -> bytes:
-    return await exchange.whole_body(service.settings.max_graph_bytes, "the graph", "max_graph_bytes")
+async def read_graph(exchange: Exchange) -> bytes:
+    return await exchange.collect(exchange.body(), "the graph", "max_graph_bytes", exchange.length)
 
 
 async def read_json(service: Service, exchange: Exchange, kind: Any) -> Any:
-    text = await exchange.whole_body(service.settings.max_json_bytes, "the JSON", "max_json_bytes")
+    text = await exchange.collect(exchange.body(), "the JSON", "max_json_bytes", exchange.length)
     return await service.builder.convert(len(text), decode_body, text, kind)

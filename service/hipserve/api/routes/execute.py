@@ -6,6 +6,7 @@ from time import perf_counter
 from fastapi import Response
 
 from hipserve.api.call import Call
+from hipserve.api.exchange import Exchange
 from hipserve.api.execution import Execution
 from hipserve.api.json_tensors import convert_json, load_json
 from hipserve.api.models import Model
@@ -36,11 +37,12 @@ async def execute(service: TheService, exchange: TheExchange, device: TheDevice,
     if (name := await form.next_part()) == "inputs":
         early, part = deque(), form.part()
         while piece := await part.some():
+            exchange.hold(len(piece))
             early.append(piece)
         name = await form.next_part()
     if name != "graph":
         raise wrong_part(name)
-    graph = await form.part().rest(service.settings.max_graph_bytes, "the graph", "max_graph_bytes")
+    graph = await exchange.collect(form.part(), "the graph", "max_graph_bytes")
     began = perf_counter()
     model, _ = await service.plans.build(await service.builder.read(graph, options), device)
     exchange.note_time(b"compile", perf_counter() - began)
@@ -52,7 +54,7 @@ async def execute(service: TheService, exchange: TheExchange, device: TheDevice,
     else:
         raise wrong_part(name)
     request = InferRequest(
-        await read_header(service, inputs), outputs_of(model), InferParameters(binary_data_output=True)
+        await read_header(service, exchange, inputs), outputs_of(model), InferParameters(binary_data_output=True)
     )
     call = Call.of(model, request, exchange.owner, service.buffers)
     async with Execution(service, exchange, model, call) as execution:
@@ -77,10 +79,11 @@ def outputs_of(model: Model) -> tuple[RequestedOutput, ...]:
     return tuple(RequestedOutput(f"uid:{port.uid}" if port.name == METADATA else port.name) for port in ports)
 
 
-async def read_header(service: Service, inputs: Reader) -> tuple[InferTensor, ...]:
+async def read_header(service: Service, exchange: Exchange, inputs: Reader) -> tuple[InferTensor, ...]:
     length = int.from_bytes(await inputs.read(LENGTH_BYTES), "little")
     if length > service.settings.max_json_bytes:
         raise InvalidRequest(f"the part `inputs` is not a safetensors file: its header would have {length} bytes")
+    exchange.hold(length)
     return await service.builder.convert(length, decode_header, await inputs.read(length))
 
 

@@ -26,7 +26,7 @@ router = create_router("plans")
 @router.post("/v2/plans", status_code=201, responses=gives(PlanInfo, 201, 200), openapi_extra=GRAPH)
 async def build_plan(service: TheService, exchange: TheExchange, device: TheDevice, options: TheOptions) -> Response:
     """201 with the plan of a graph, or 200 if a cache had it."""
-    graph, began = await read_graph(service, exchange), perf_counter()
+    graph, began = await read_graph(exchange), perf_counter()
     model, level = await service.plans.build(await service.builder.read(graph, options), device)
     exchange.note_time(b"compile", perf_counter() - began)
     return answer(model.artifact.describe(device.name, level), 201 if level == "miss" else 200)
@@ -71,5 +71,5 @@ async def list_engines(service: TheService) -> Response:
 @router.post("/v2/engines/query", responses=gives(list[EngineAnswer]), openapi_extra=GRAPH)
 async def query_engines(service: TheService, exchange: TheExchange, device: TheDevice, options: TheOptions) -> Response:
     """Whether each engine can run the whole graph, and if not, why."""
-    answers = await service.builder.query(await read_graph(service, exchange), options, Target.named(device.target))
+    answers = await service.builder.query(await read_graph(exchange), options, Target.named(device.target))
     return Response(answers, media_type="application/json")
