@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.kernels import contraction, layers, memory, timing  # noqa: F401  (they register their cases)
+from benchmarks.kernels import attention, contraction, layers, memory, timing  # noqa: F401  (they register their cases)
 from benchmarks.kernels.case import FAMILIES, build
 from hipserve.engines.contract import BENCHMARKING
 from hipserve.engines.toolchain import compile_kernel
@@ -93,7 +93,9 @@ def main():
         gpu = timing.Gpu()
         target = gpu.device.target.name
         drafts = {name: pool.submit(drafted, name, target, not arguments.untuned) for name in names}
-        warming = [pool.submit(warm_peer, name) for name in names if "compiled" in arguments.peers and build(name).function]
+        warming = [
+            pool.submit(warm_peer, name) for name in names if "compiled" in arguments.peers and build(name).function
+        ]
         sources = {digest: source for each in drafts.values() for digest, source in each.result().sources.items()}
         compiling = {digest: pool.submit(compile_candidate, source, target) for digest, source in sources.items()}
         binaries = {digest: each.result() for digest, each in compiling.items() if each.result()}

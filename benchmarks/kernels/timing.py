@@ -98,7 +98,9 @@ class Gpu:
 
 
 def reference(case, inputs):
-    results = (case.reference or case.function)(*(each.double() if each.is_floating_point() else each for each in inputs))
+    results = (case.reference or case.function)(
+        *(each.double() if each.is_floating_point() else each for each in inputs)
+    )
     return [results] if torch.is_tensor(results) else list(results)
 
 

@@ -30,3 +30,14 @@ def philox(seed: tl.tensor, position: tl.tensor, stream: tl.tensor) -> tl.tensor
     low, high = position.to(tl.uint32), (position >> 32).to(tl.uint32)
     word, _, _, _ = tl.philox(seed, low, high, low * 0 + stream.to(tl.uint32), low * 0)
     return (word.to(tl.uint32) >> 8).to(tl.float32) * 2.0**-24
+
+
+@triton.jit
+def columns(tile: tl.tensor, start: tl.constexpr, width: tl.constexpr) -> tl.tensor:
+    """Some of a tile's columns, found by halving it."""
+    half: tl.constexpr = tile.shape[1] // 2
+    if width > half:
+        return tile
+    else:
+        left, right = tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, half)), (0, 2, 1)))
+        return columns(left if start < half else right, start % half, width)

@@ -13,7 +13,7 @@ from hipserve.engines.fusion.lower.windows import Covering
 from hipserve.engines.fusion.program import Coordinates, Program
 from hipserve.engines.index import ZERO, Index, axes
 from hipserve.engines.layout import channels_last
-from hipserve.graph import ConvMode, ConvolutionBwd, ConvolutionFwd, ConvolutionWrw, DataType, Tensor
+from hipserve.graph import ConvMode, ConvolutionBwd, ConvolutionFwd, ConvolutionWrw, DataType, Tensor, row_major
 
 Convolution = ConvolutionFwd | ConvolutionBwd | ConvolutionWrw
 _VECTOR_BITS = 128
@@ -57,6 +57,15 @@ class _Geometry:
         if tensor.dims[1] == 1 or operand.strides[1] == 1 or (is_plain and rows_align):
             return tensor
         return self.program.copy(tensor, channels_last(tensor.dims))
+
+    def weights(self) -> Tensor | Operand:
+        """Where lanes run over a depthwise convolution's channels, the filters should lie that way too."""
+        if not self.is_direct or self.program.style.frugal or self.w.value is not None or self.w.data_type.bits < 8:
+            return self.vectorized(self.w)
+        is_transposed = (
+            self.program.operand(self.node.outputs[0]).strides[1] == 1 < self.program.operand(self.w).strides[0]
+        )
+        return self.program.copy(self.w, (0, *row_major(self.w.dims[1:]))) if is_transposed else self.w
 
     def aligned_windows(self) -> _Windows | None:
         node, x, vector = self.node, self.x, _VECTOR_BITS // self.x.data_type.bits
@@ -114,7 +123,7 @@ def forward(multiplier: Multiplier, node: ConvolutionFwd) -> None:
         # An added tap lies on a real pixel, and zero times an infinite one would not be zero.
         left, right = where(below(taps[-1], shape.taps[-1]), left, 0), program.read(weights, at)
     else:
-        right = program.read(shape.vectorized(node.w), shape.weight_at(channel, taps))
+        right = program.read(shape.weights(), shape.weight_at(channel, taps))
     over = Axes([shape.group], [shape.sample, *windows], [shape.filter], [*taps, channel])
     total = (multiplier.direct if shape.is_direct else multiplier.sum)(left, right, shape.kind, over)
     written = program.write(node.y, [shape.sample, shape.filter_at, *windows], total)
@@ -158,7 +167,7 @@ def data_gradient(multiplier: Multiplier, node: ConvolutionBwd) -> None:
     left = program.read(
         shape.vectorized(node.dy), [shape.sample, shape.filter_at, *windows], exists & inside(windows, node.dy.dims[2:])
     )
-    right = program.read(shape.vectorized(node.w), shape.weight_at(channel, taps), exists)
+    right = program.read(shape.weights(), shape.weight_at(channel, taps), exists)
     over = Axes([shape.group, *phases], [shape.sample, *pixels], [channel], [*summed, shape.filter])
     if shape.is_direct:
         total = multiplier.direct(left, right, shape.kind, over)

@@ -37,7 +37,9 @@ class _ProductEngine(FusedEngine):
             else:
                 results.update(flow.writes[node])
                 later.append(node)
-        multiplier = Multiplier(program, bool(flow.knob(ALLOW_TF32)), _epilogue_bytes(anchor, later, flow))
+        epilogue = _epilogue_bytes(anchor, later, flow)
+        traffic = sum(tensor.nbytes for tensor in anchor.inputs) + int(epilogue * anchor.outputs[0].size)
+        multiplier = Multiplier(program, bool(flow.knob(ALLOW_TF32)), epilogue, traffic)
         self.write_product(multiplier, anchor, nodes[:position])
         program.finish()
         super().write(program, later, flow)

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hipserve.engines.contraction import tiles
-from hipserve.engines.fusion.expr import FLOAT32, INT32, INT64, Expr, const, make
+from hipserve.engines.fusion.expr import FLOAT32, INT32, INT64, Expr, const, make, width
 from hipserve.engines.fusion.lower.arithmetic import real_kind
-from hipserve.engines.fusion.program import Coordinates, Program, position, width
+from hipserve.engines.fusion.program import Coordinates, Program, position
 from hipserve.engines.fusion.statement import Product, Statement, Store, Tiles
 from hipserve.engines.index import variables, volume
 from hipserve.graph import DataType, Node
@@ -47,11 +47,21 @@ class Multiplier:
     program: Program
     allow_tf32: bool
     epilogue: float  # bytes that the step moves for each element of the product
+    traffic: int  # bytes of its factors and its result
 
     def tiles(self, kind: str, batch: int, rows: int, columns: int, depth: int, run: int, can_split: bool) -> Tiles:
         style, fast = self.program.style, width(kind) == 2 or self._precision(kind) == "tf32"
         problem = tiles.Problem(
-            batch, rows, columns, depth, run, min(width(kind), 4), fast, self.epilogue, can_split and not style.frugal
+            batch,
+            rows,
+            columns,
+            depth,
+            run,
+            min(width(kind), 4),
+            fast,
+            self.epilogue,
+            self.traffic,
+            can_split and not style.frugal,
         )
         ranking = tiles.ranked(problem, self.program.target)
         return ranking[min(style.rank, len(ranking) - 1)]

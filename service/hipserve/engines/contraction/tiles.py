@@ -26,30 +26,30 @@ def _shapes(*rows: tuple[int, int, int, int, int, float, int]) -> tuple[Shape, .
     return tuple(Shape(Tiles(*row[:5]), *row[5:]) for row in rows)
 
 
-# rows, columns, depth, warps, stages, efficiency, resident
+# rows, columns, depth, warps, stages, efficiency, resident. Hopper's are fitted to the layers of the kernel benchmark.
 HOPPER = Machine(
-    6.0e6,
+    6.4e6,
     0.4e6,
     23e3,
     _shapes(
-        (128, 256, 64, 8, 4, 0.90, 1),
-        (256, 128, 64, 8, 4, 0.88, 1),
-        (128, 128, 64, 4, 3, 0.80, 2),
-        (128, 128, 64, 8, 3, 0.76, 2),
-        (256, 64, 64, 4, 4, 0.60, 1),
-        (256, 64, 32, 4, 4, 0.62, 2),
+        (128, 256, 64, 8, 4, 1.00, 1),
+        (256, 128, 64, 8, 4, 0.89, 1),
+        (128, 128, 64, 4, 3, 0.81, 2),
+        (128, 128, 64, 8, 3, 0.79, 2),
+        (256, 64, 64, 4, 4, 0.65, 1),
+        (256, 64, 32, 4, 4, 0.55, 2),
         (128, 64, 64, 4, 3, 0.58, 3),
-        (64, 128, 64, 4, 3, 0.58, 3),
-        (64, 256, 64, 4, 4, 0.60, 1),
-        (64, 64, 64, 4, 4, 0.42, 3),
-        (64, 64, 128, 4, 4, 0.42, 1),
-        (128, 32, 64, 4, 4, 0.32, 2),
-        (64, 32, 64, 4, 5, 0.26, 3),
-        (128, 16, 64, 4, 4, 0.17, 3),
-        (32, 64, 128, 4, 4, 0.20, 2),
-        (16, 64, 256, 4, 4, 0.12, 1),
+        (64, 128, 64, 4, 3, 0.62, 3),
+        (64, 256, 64, 4, 4, 0.72, 1),
+        (64, 64, 64, 4, 4, 0.45, 3),
+        (64, 64, 128, 4, 4, 0.38, 1),
+        (128, 32, 64, 4, 4, 0.31, 2),
+        (64, 32, 64, 4, 5, 0.27, 3),
+        (128, 16, 64, 4, 4, 0.16, 3),
+        (32, 64, 128, 4, 4, 0.15, 2),
+        (16, 64, 256, 4, 4, 0.10, 1),
         (16, 128, 128, 4, 4, 0.12, 1),
-        (16, 32, 256, 4, 4, 0.10, 2),
+        (16, 32, 256, 4, 4, 0.07, 2),
     ),
 )
 # The AMD rates are from data sheets, and their efficiencies follow from the bytes that a tile loads.
@@ -84,8 +84,8 @@ RDNA = Machine(
 )
 AMPERE = replace(HOPPER, rate=2.9e6, float32_rate=0.18e6, bandwidth=16e3)
 
-_LAUNCH = 2.5  # microseconds, for the kernel that adds up a split product
-_START = 1.2  # microseconds until a program's first tile arrives
+_LAUNCH = 1.7  # microseconds, for the kernel that adds up a split product
+_START = 0.2  # microseconds of each program
 
 
 @dataclass(frozen=True)
@@ -98,6 +98,7 @@ class Problem:
     item: int  # bytes of a factor
     on_matrix_cores: bool
     epilogue: float  # bytes moved for each element of the result
+    traffic: int  # bytes of the factors and the result
     can_split: bool
 
 
@@ -108,7 +109,7 @@ def machine(target: Target) -> Machine:
 
 
 def ranked(problem: Problem, target: Target) -> list[Tiles]:
-    """Fastest first, by the model. Each shape comes with its best number of splits."""
+    """Fastest first, by the model. Each shape comes with its two best numbers of splits."""
     model, estimates = machine(target), {}
     for shape in model.shapes:
         tiles = _fitted(shape.tiles, problem)
@@ -116,8 +117,7 @@ def ranked(problem: Problem, target: Target) -> list[Tiles]:
             continue
         ways = [replace(tiles, splits=splits) for splits in _splits(problem, tiles, target.processors * shape.resident)]
         timed = {way: _estimate(problem, way, shape, model, target.processors) for way in ways}
-        best = min(timed, key=timed.__getitem__)
-        estimates[best] = timed[best]
+        estimates |= {way: timed[way] for way in sorted(timed, key=timed.__getitem__)[:2]}
     return sorted(estimates, key=estimates.__getitem__)
 
 
@@ -135,9 +135,9 @@ def _programs(problem: Problem, tiles: Tiles) -> int:
 
 
 def _splits(problem: Problem, tiles: Tiles, room: int) -> set[int]:
-    """Counts that just fill the device once or twice, each with enough steps to be worth a program."""
+    """Counts that just fill the device a few times, each with enough steps to be worth a program."""
     most = ceil_div(problem.depth, tiles.depth) // 4 if problem.can_split else 1
-    return {1} | {max(min(int(room * waves) // _programs(problem, tiles), most), 1) for waves in (0.5, 1, 2)}
+    return {1} | {max(min(int(room * waves) // _programs(problem, tiles), most), 1) for waves in (0.5, 1, 2, 3)}
 
 
 def _estimate(problem: Problem, tiles: Tiles, shape: Shape, model: Machine, processors: int) -> float:
@@ -146,10 +146,9 @@ def _estimate(problem: Problem, tiles: Tiles, shape: Shape, model: Machine, proc
     rate = model.rate * 2 / problem.item if problem.on_matrix_cores else model.float32_rate
     efficiency = shape.efficiency if problem.on_matrix_cores else shape.efficiency**0.5
     together = min(each, shape.resident)
-    loop = 2 * area * depth / (rate * efficiency * (together / shape.resident) ** 0.35)
-    end = area * (problem.epilogue if tiles.splits == 1 else 4) / model.bandwidth
-    time = each * (max(loop, end) + (min(loop, end) + _START) / together**1.5)
-    if tiles.splits > 1:
-        elements = problem.batch * problem.rows * problem.columns
-        time += _LAUNCH + elements * (4 * tiles.splits + problem.epilogue) / (model.bandwidth * processors)
-    return time
+    loop = 2 * area * depth / (rate * efficiency * (together / shape.resident) ** 0.2)
+    end = _START + area * (problem.epilogue if tiles.splits == 1 else 4) / model.bandwidth
+    busy, memory = each * (loop + end / together**0.6), problem.traffic / (model.bandwidth * processors)
+    partials = problem.batch * problem.rows * problem.columns * tiles.splits * 4
+    adding_up = _LAUNCH + 1.5 * partials / (model.bandwidth * processors) if tiles.splits > 1 else 0
+    return (busy**4 + memory**4) ** 0.25 + adding_up  # a soft maximum

@@ -53,7 +53,13 @@ class Emitter:
         reach = max((_reach(arg) for expr in found for arg in expr.args if isinstance(arg, Index)), default=0)
         self._kind = "tl.int64" if reach >= 2**31 else "tl.int32"
         self._is_flat = min(grid.rows.lane.size, grid.columns.lane.size) == 1
-        self._axis = {grid.rows.lane: 0, tiled.second_depth: 0, grid.columns.lane: 1, grid.depth.lane: 1}
+        self._axis = {
+            grid.rows.lane: 0,
+            tiled.second_depth: 0,
+            grid.columns.lane: 1,
+            grid.depth.lane: 1,
+            tiled.piece: 1,
+        }
         self._program = Var(grid.programs)
         together = math.gcd(grid.rows.chunk.size, _ROWS_SHARING_L2) if grid.columns.chunk.size > 8 else 1
         sizes = grid.outer.chunk.size, grid.depth.chunk.size, grid.rows.chunk.size // together, grid.columns.chunk.size
@@ -68,7 +74,8 @@ class Emitter:
             grid.rows.chunk: band * together + within,
             grid.columns.chunk: columns,
         }
-        self._loops([grid.rows.step, grid.columns.step, grid.depth.step], tiled.stores)
+        for stores in tiled.rounds:
+            self._loops([grid.rows.step, grid.columns.step, grid.depth.step], stores)
 
     @property
     def body(self) -> str:
@@ -140,6 +147,10 @@ class Emitter:
             if mask is TRUE:
                 return self._let(expr, "tl.load({})", pointer)
             return self._let(expr, "tl.load({}, {}, 0)", pointer, self._value(mask))
+        if expr.op == "piece":
+            dot, _, columns = expr.args
+            (lane,) = columns.vars
+            return self._let(expr, f"parts.columns({{}}, {columns.constant}, {lane.size})", self._value(dot))
         if expr.op == "collapse":
             how, value, lane = expr.args
             others = self._lanes(expr.vars)

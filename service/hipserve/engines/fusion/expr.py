@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import string
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,16 @@ class Buffer:
     slot: Slot | Check
     kind: str
 
+    def holds(self, address: Index) -> bool:
+        """Whether the address is in bounds whatever its variables and the memory hold."""
+        count = self.slot.nbytes // width(self.kind) if isinstance(self.slot, Slot) else 1
+        return address.low >= 0 and address.high < count and not any(address.lookups())
+
+
+def width(kind: str) -> int:
+    """In bytes."""
+    return max(1, int(kind.lstrip(string.ascii_lowercase)) // 8)
+
 
 class Expr:
     __slots__ = ("__weakref__", "args", "children", "kind", "op", "passes", "vars", "weight")
@@ -32,10 +43,11 @@ class Expr:
         self.children: list[Expr] = []
         self.vars: frozenset[Var] = frozenset()
         for arg in args:
-            if isinstance(arg, Expr | Index):
+            if isinstance(arg, Var):  # it binds the arguments before it
+                self.vars -= arg.vars
+            elif isinstance(arg, Expr | Index):
                 self.vars |= arg.vars
                 self.children += [arg] if isinstance(arg, Expr) else [lookup.value for lookup in arg.lookups()]
-        self.vars -= {arg for arg in args if isinstance(arg, Var)}
         self.passes: int = max((child.passes for child in self.children), default=0) + (op in LOOPS)
         self.weight: int = max((child.weight for child in self.children), default=0) + 1  # the longest chain
 
@@ -224,13 +236,18 @@ def load(buffer: Buffer, address: Index, mask: Expr = TRUE) -> Expr:
 
 
 def masked(value: Expr, mask: Expr) -> Expr:
-    """The value where the mask holds. Elsewhere it is zero and reads no memory."""
+    """The value where the mask holds. Elsewhere it is zero, and reads nothing out of bounds."""
     if mask is TRUE:
         return value
-    (guarded,) = rewrite([value], {}, lambda _, buffer, address, own: load(buffer, address, own & mask))
     inner = value
     while inner.op in ("cast", "bitcast"):
         inner = inner.args[0]
+
+    def guard(old: Expr, buffer: Buffer, address: Index, own: Expr) -> Expr:
+        is_harmless = old is not inner and not mask.vars <= address.vars and buffer.holds(address)
+        return load(buffer, address, own if is_harmless else own & mask)
+
+    (guarded,) = rewrite([value], {}, guard)
     return guarded if inner.op == "load" else where(mask, guarded, 0)
 
 
@@ -277,7 +294,7 @@ def rewrite(
             return arg.substitute(bindings, lambda old: lookup(new.get(old.value, old.value), old.size))
         return new.get(arg, arg) if isinstance(arg, Expr) else arg
 
-    for expr in walk(roots, lambda expr: bool(on_load) or not expr.vars.isdisjoint(bindings)):
+    for expr in walk(roots, lambda expr: bool(on_load) or not (expr.vars.isdisjoint(bindings) or expr.op == "dot")):
         args = [replace(arg) for arg in expr.args]
         if expr.op == "load":
             new[expr] = on_load(expr, *args) if on_load else load(*args)

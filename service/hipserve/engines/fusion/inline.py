@@ -3,8 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
-from hipserve.engines.fusion.expr import TRUE, Buffer, Expr, load, masked, rewrite, walk
-from hipserve.engines.fusion.program import width
+from hipserve.engines.fusion.expr import TRUE, Buffer, Expr, load, masked, rewrite, walk, width
 from hipserve.engines.fusion.statement import Handwritten, Statement
 from hipserve.engines.index import Index, solve, volume
 
@@ -59,7 +58,13 @@ def inline(statements: Sequence[Work], escapes: Callable[[Buffer], bool]) -> lis
 
 def _pays(producer: Statement, readers: Sequence[Work]) -> bool:
     store = producer.store
-    if store.mask is not TRUE or producer.unroll or store.value.weight > _LONGEST_CHAIN or not store.address.is_affine:
+    if (
+        store.mask is not TRUE
+        or producer.unroll
+        or producer.is_pinned
+        or store.value.weight > _LONGEST_CHAIN
+        or not store.address.is_affine
+    ):
         return False
     sizes = [reader.size for reader in readers if isinstance(reader, Statement) and not reader.product]
     if len(sizes) < len(readers):

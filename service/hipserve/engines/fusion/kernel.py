@@ -7,8 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from hipserve.engines.fusion import grids
-from hipserve.engines.fusion.expr import TRUE, Buffer, Expr
-from hipserve.engines.fusion.program import width
+from hipserve.engines.fusion.expr import TRUE, Buffer, Expr, width
 from hipserve.engines.fusion.statement import Statement
 from hipserve.engines.fusion.style import Style
 from hipserve.engines.index import ZERO, Digit, Index, Var, combine, renames, solve, spread, volume

@@ -49,21 +49,22 @@ class _Part:
         self.threads = self.grid.warps * target.warp_size
         self.is_product = self.grid.depth.lane.size > 1
         self.name = "product" if self.is_product else "fused"
-        self.written = {store.target.slot for store in tiled.stores}
+        written: dict[Buffer, set[Index]] = defaultdict(set)
+        for store in tiled.stores:
+            written[store.target].add(store.address)
         read: dict[Buffer, set[Index]] = defaultdict(set)
         for load in loads(root for store in tiled.stores for root in store.roots):
             read[load.args[0]].add(load.args[1])
-        self.read = {buffer.slot for buffer in read}
+        self.read, self.written = {buffer.slot for buffer in read}, {buffer.slot for buffer in written}
         # Safe where each element is read only by the program that then writes it.
         self.in_place = [
-            (store.target.slot, buffer.slot)
-            for store in tiled.stores
-            for buffer, addresses in read.items()
-            if addresses == {store.address} and buffer.kind == store.target.kind
+            (output.slot, buffer.slot)
+            for output, stored in written.items()
+            for buffer, loaded in read.items()
+            if loaded == stored and buffer.kind == output.kind
         ]
         # Several warps may hold copies of a small tile, and one must not store before another has loaded.
-        lanes = [span.lane for span in (self.grid.rows, self.grid.columns)]
-        shared = {written for written, _ in self.in_place}
+        lanes, shared = (self.grid.rows.lane, tiled.piece), {output for output, _ in self.in_place}
         tiles = [
             volume(lane for lane in lanes if lane in store.vars)
             for store in tiled.stores

@@ -22,10 +22,11 @@ from hipserve.engines.fusion.expr import (
     minimum,
     rewrite,
     where,
+    width,
 )
 from hipserve.engines.fusion.statement import Handwritten, Statement, Store
 from hipserve.engines.fusion.style import Style
-from hipserve.engines.index import ZERO, Index, axes, combine, flatten, variables, volume
+from hipserve.engines.index import ZERO, Index, Var, axes, combine, flatten, variables, volume
 from hipserve.engines.layout import dense
 from hipserve.graph import DataType, Tensor
 from hipserve.target import Target
@@ -48,9 +49,10 @@ def identity(how: str, kind: str) -> Expr:
     return const(how == "product", kind)
 
 
-def width(kind: str) -> int:
-    """In bytes."""
-    return max(1, int(kind.lstrip("bfloatuin")) // 8)
+def written_out(how: str, value: Expr, var: Var) -> Expr:
+    """A reduction as a chain of its terms."""
+    neutral, terms = identity(how, value.kind), (rewrite([value], {var: ZERO + each})[0] for each in range(var.size))
+    return functools.reduce(COMBINE[how], [term for term in terms if term is not neutral] or [neutral])
 
 
 def address(operand: Operand, at: Coordinates) -> Index:
@@ -133,10 +135,8 @@ class Program:
         """A reduction over a window. A small one is written out an axis at a time, so that neighbours share terms."""
         if volume(variables(window)) > _MOST_UNROLLED_TAPS:
             return self.reduce(how, value, at, window)
-        neutral = identity(how, value.kind)
         for var in reversed(variables(window)):
-            terms = [rewrite([value], {var: ZERO + tap})[0] for tap in range(var.size)]
-            value = functools.reduce(COMBINE[how], [term for term in terms if term is not neutral] or [neutral])
+            value = written_out(how, value, var)
         return value
 
     def check(self, broken: Expr, at: Coordinates, message: str) -> None:
@@ -162,7 +162,7 @@ class Program:
     def copy(self, source: Tensor, like: Sequence[int], data_type: DataType | None = None) -> Operand:
         """The tensor in another layout or type."""
         copy, at = self.temporary(data_type or source.data_type, source.dims, like), axes(source.dims)
-        self.write(copy, at, self.read(source, at))
+        self.write(copy, at, self.read(source, at)).is_pinned = True
         return copy
 
     def share_loads(self, statement: Statement, at: Coordinates, window: Sequence[int], stride: Sequence[int]) -> None:

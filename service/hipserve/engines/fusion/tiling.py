@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from hipserve.engines.contract import Slot
-from hipserve.engines.fusion import grids
+from hipserve.engines.fusion import grids, reductions
 from hipserve.engines.fusion.expr import (
     INT32,
     TRUE,
@@ -18,26 +17,29 @@ from hipserve.engines.fusion.expr import (
     load,
     make,
     masked,
-    maximum,
-    minimum,
     number,
     rewrite,
     walk,
     where,
+    width,
 )
-from hipserve.engines.fusion.grids import Grid, Span
+from hipserve.engines.fusion.grids import Grid
 from hipserve.engines.fusion.kernel import Kernel, Member
-from hipserve.engines.fusion.program import identity, width
 from hipserve.engines.fusion.statement import Statement, Store
-from hipserve.engines.index import ZERO, Index, Var, flatten, spread, volume
+from hipserve.engines.index import ZERO, Index, Var, spread, volume
 
 
 @dataclass(frozen=True)
 class Tiled:
     grid: Grid
-    stores: list[Store]
+    rounds: list[list[Store]]  # each is stored before the next is computed
+    piece: Var  # the lanes of the columns in one round
     second_depth: Var  # the lanes of a product's depth in its right factor, where they run down and not across
     follow_ups: list[Statement]  # they combine partial results
+
+    @property
+    def stores(self) -> list[Store]:
+        return [store for stores in self.rounds for store in stores]
 
 
 def tile(kernel: Kernel, is_needed: Callable[[Buffer], bool]) -> Tiled:
@@ -56,8 +58,7 @@ class _Tiler:
         self._grid = grid = self._choose_grid([store for _, store in placed])
         self._spans = dict(zip(kernel.domain, (grid.outer, grid.rows, grid.columns), strict=True))
         self._second_depth = Var(grid.depth.lane.size)
-        self._follow_ups: list[Statement] = []
-        self._parts: dict[tuple[Var, ...], Var] = {}
+        self._parts: dict[tuple[Var, ...], reductions.Parts] = {}
         stores = [
             each for member, store in placed for each in (self._split(member, store) if member.is_partial else [store])
         ]
@@ -65,7 +66,9 @@ class _Tiler:
             stores = [
                 store.rewritten({kernel.outer: ZERO + each}) for each in range(kernel.outer.size) for store in stores
             ]
-        self.tiled = Tiled(grid, self._to_tiles(stores), self._second_depth, self._follow_ups)
+        piece, rounds = self._in_pieces(self._to_tiles(stores))
+        follow_ups = [statement for parts in self._parts.values() for statement in parts.follow_ups]
+        self.tiled = Tiled(grid, rounds, piece, self._second_depth, follow_ups)
 
     def _place(self, member: Member) -> Store:
         """In the kernel's variables, with what the kernel computes used directly and not read back."""
@@ -113,35 +116,11 @@ class _Tiler:
         return grids.elementwise(kernel.rows.size, kernel.columns.size, min(per_thread, 8), kernel.target, kernel.style)
 
     def _split(self, member: Member, store: Store) -> list[Store]:
-        """Each program stores its part, and follow-up statements combine the parts in a fixed order."""
-        spans = [self._spans[var] for var in member.across] or [self._grid.depth]
-        kept = tuple(var for var in self._kernel.domain if var not in member.across and var.size > 1)
-        chunks = [span.chunk.size for span in spans]
-        part = self._parts.setdefault(member.across, Var(volume(span.chunk for span in spans)))
-        sizes, at = [part.size, *(var.size for var in kept)], [var.index for var in kept]
-        stores = []
-
-        def parts_of(value: Expr) -> Expr:
-            buffer = Buffer(Slot(volume((part, *kept)) * width(value.kind)), value.kind)
-            stores.append(
-                Store(buffer, flatten([flatten([span.chunk.index for span in spans], chunks), *at], sizes), value)
-            )
-            return load(buffer, flatten([part.index, *at], sizes))
-
-        def follow(target: Store, how: str) -> None:
-            over = (part,) if part.size > 1 else ()
-            self._follow_ups.append(Statement(target, kept, over, how if over else None))
-
-        how, term = member.statement.reduce or "sum", parts_of(store.value)
-        if how == "spread":
-            sums = parts_of(make("reduce", term.kind, "sum", *store.value.args[1:]))
-            total = Store(Buffer(Slot(volume(kept) * width(term.kind)), term.kind), flatten(at, sizes[1:]), sums)
-            follow(total, "sum")
-            count = _count(spans[-1], part.index % chunks[-1], term.kind)
-            distance = sums / count - load(total.target, total.address) * (1 / volume(member.across))
-            how, term = "sum", term + count * distance * distance
-        follow(replace(store, value=term), how)
-        return stores
+        if member.across not in self._parts:
+            kept = [var for var in self._kernel.domain if var not in member.across and var.size > 1]
+            spans = [self._spans[var] for var in member.across] or [self._grid.depth]
+            self._parts[member.across] = reductions.Parts(spans, kept)
+        return self._parts[member.across].split(member.statement.reduce or "sum", store)
 
     def _to_tiles(self, stores: list[Store]) -> list[Store]:
         bindings = {var: span.index for var, span in self._spans.items()}
@@ -157,11 +136,7 @@ class _Tiler:
             how, _, var, *_ = old.args
             if how == "dot":
                 return self._dot(value, [bindings[each] for each in self._depths])
-            return (
-                _spread(value, self._spans[var], tails[var])
-                if how == "spread"
-                else _reduce(how, value, self._spans[var], tails[var])
-            )
+            return reductions.within_program(how, value, self._spans[var], tails[var])
 
         roots = rewrite([root for store in stores for root in store.roots], bindings, guard, spell_out)
         tiled = []
@@ -183,44 +158,24 @@ class _Tiler:
         left, right = (masked(factor, tail) for factor, tail in zip(factors.args, tails, strict=False))
         covered = grid.rows.lane.index + grid.columns.lane.index
         bound = grid.depth.step, grid.depth.lane, self._second_depth
-        return make("dot", factors.kind, left, right, *bound, trips, product.precision, covered)
+        dot = make("dot", factors.kind, left, right, *bound, trips, product.precision, covered)
+        return make("piece", dot.kind, dot, grid.columns.lane, grid.columns.lane.index)
+
+    def _in_pieces(self, stores: list[Store]) -> tuple[Var, list[list[Store]]]:
+        """A product's epilogue takes a few columns at a time, or its values would not fit beside the sums."""
+        grid, whole = self._grid, self._grid.columns.lane
+        held = grid.rows.lane.size * whole.size // (grid.warps * self._kernel.target.warp_size)
+        work = sum(
+            expr.op != "const" for expr in walk((store.value for store in stores), lambda expr: expr.op != "dot")
+        )
+        fits = 128 if work <= 2 else 64 if work <= 16 else 32
+        pieces = min(held // fits, whole.size // 32)
+        if not self._kernel.product or pieces <= 1:
+            return whole, [stores]
+        lane = Var(whole.size // pieces)
+        starts = range(0, whole.size, lane.size)
+        return lane, [[store.rewritten({whole: lane.index + start}) for store in stores] for start in starts]
 
 
 def _has_reduction(expr: Expr) -> bool:
     return any(each.op == "reduce" for each in walk([expr]))
-
-
-def _count(span: Span, chunk: Index, kind: str) -> Expr:
-    """How many elements a program has."""
-    if span.size % span.per_program == 0 or span.chunk.size == 1:
-        return const(min(span.per_program, span.size), kind)
-    return minimum(span.size - number(chunk * span.per_program), span.per_program).to(kind)
-
-
-def _over_steps(how: str, value: Expr, span: Span) -> Expr:
-    return make("accumulate", value.kind, how, value, span.step) if span.step.size > 1 else value
-
-
-def _over_lanes(how: str, value: Expr, span: Span) -> Expr:
-    return make("collapse", value.kind, how, value, span.lane) if span.lane.size > 1 else value
-
-
-def _reduce(how: str, value: Expr, span: Span, tail: Expr) -> Expr:
-    return _over_lanes(how, _over_steps(how, where(tail, value, identity(how, value.kind)), span), span)
-
-
-def _spread(value: Expr, span: Span, tail: Expr) -> Expr:
-    """In one pass. Each lane measures from its own first element, so a large mean cancels before anything is squared."""
-    count = _count(span, span.chunk.index, value.kind)
-    if span.step.size == 1:
-        distance = value - _reduce("sum", value, span, tail) / count
-        return _reduce("sum", distance * distance, span, tail)
-    (origin,) = rewrite([where(tail, value, 0)], {span.step: ZERO})
-    distance = where(tail, value - origin, 0)
-    own = const(span.step.size, value.kind) if tail is TRUE else _over_steps("sum", tail.to(value.kind), span)
-    total = _over_steps("sum", distance, span)
-    shift = total / maximum(own, 1)
-    mean = origin + shift
-    apart = mean - _over_lanes("sum", own * mean, span) / count
-    within = maximum(_over_steps("sum", distance * distance, span) - total * shift, 0)
-    return _over_lanes("sum", within + own * apart * apart, span)

@@ -1,0 +1,51 @@
+"""The Triton engines against the float64 reference, on seeded graphs. A real GPU gets many more of them."""
+
+import pytest
+
+from hipserve.engines.numpy import reference
+from hipserve.verify import compare
+from tests.cases import FAMILIES
+from tests.cases.dag import dag
+from tests.conftest import is_gpu
+
+# Seeds on the interpreter and on a GPU
+SEEDS = {
+    "pointwise": (47, 141),
+    "integer_pointwise": (24, 48),
+    "conversion": (42, 126),
+    "reduction": (18, 54),
+    "integer_reduction": (9, 18),
+    "norms": (16, 64),
+    "pooling": (18, 72),
+    "quantize": (16, 64),
+    "custom": (15, 50),
+    "conv": (24, 150),
+    "matmul": (8, 60),
+    "moe": (8, 40),
+}
+
+
+def seeded(everywhere, on_a_gpu):
+    return [pytest.param(seed, marks=[pytest.mark.gpu] * (seed >= everywhere)) for seed in range(on_a_gpu)]
+
+
+def assert_right(run, graph, inputs, **options):
+    assert not compare(graph, reference(graph, inputs), run(graph, inputs, **options))
+
+
+@pytest.mark.parametrize(
+    "family, seed",
+    [pytest.param(family, *seed.values, marks=seed.marks) for family in SEEDS for seed in seeded(*SEEDS[family])],
+)
+def test_single_nodes(run_gpu, family, seed):
+    assert_right(run_gpu, *FAMILIES[family](seed))
+
+
+@pytest.mark.parametrize("seed", seeded(40, 300))
+def test_random_graphs(run_gpu, seed):
+    assert_right(run_gpu, *dag(seed))
+
+
+@pytest.mark.parametrize("seed", seeded(3, 100))
+def test_random_graphs_large_enough_to_split_and_loop(run_gpu, seed):
+    assert_right(run_gpu, *dag(seed, elements=70_000, products=is_gpu(run_gpu.device_name)))
