@@ -1,5 +1,6 @@
 """Many connections, large requests and long runs. Those marked exhaustive print what they measure."""
 
+import multiprocessing
 import statistics
 import threading
 import time
@@ -121,27 +122,34 @@ def test_probes_answer_under_256_connections(tmp_path):
     print(f"the slowest of {len(probes)} probes took {max(probes):.4f} s")
 
 
+def flood(url, x):
+    client = hipserve.Client(url, "flood")
+    binding = client.build(relu(x.size)).bind({"x": client.upload(x), "y": client.empty(x)})
+
+    def send():
+        while True:
+            binding.execute()
+
+    for _ in range(64):
+        threading.Thread(target=send, daemon=True).start()
+    threading.Event().wait()
+
+
 @pytest.mark.exhaustive
 def test_a_flood_leaves_another_owner_its_results(tmp_path):
     with Server(tmp_path, "--token=a:flood", "--token=b:lone", token="lone") as server:
-        x, flooder = random(4 * MIB), hipserve.Client(server.url, "flood")
-        bindings = [
-            client.build(relu(x.size)).bind({"x": client.upload(x), "y": (result := client.empty(x))})
-            for client in (flooder, server.client)
-        ]
-        alone = statistics.median(seconds(bindings[1].execute) for _ in range(100))
-        stop = threading.Event()
-
-        def flood():
-            while not stop.is_set():
-                bindings[0].execute()
-
-        with ThreadPoolExecutor(64) as threads:
-            floods = [threads.submit(flood) for _ in range(64)]
-            flooded = statistics.median(seconds(bindings[1].execute) for _ in range(300))
-            stop.set()
+        x, client = random(4 * MIB), server.client
+        binding = client.build(relu(x.size)).bind({"x": client.upload(x), "y": (result := client.empty(x))})
+        alone = statistics.median(seconds(binding.execute) for _ in range(300))
+        (flooder := multiprocessing.get_context("fork").Process(target=flood, args=(server.url, x))).start()
+        try:
+            eventually(lambda: server.in_flight() > 30)
+            flooded = statistics.median(seconds(binding.execute) for _ in range(300))
+        finally:
+            flooder.kill()
+            flooder.join()
         print(f"median latency {alone * 1e6:.0f} us alone, {flooded * 1e6:.0f} us beside 64 connections of a flood")
-        assert np.array_equal(result.numpy(), np.maximum(x, 0)) and not any(each.exception() for each in floods)
+        np.testing.assert_array_equal(result.numpy(), np.maximum(x, 0))
 
 
 @pytest.mark.exhaustive

@@ -3,11 +3,9 @@
 import itertools
 import secrets
 from collections import Counter
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from time import perf_counter
-from typing import Any
 
-import msgspec
 from starlette.types import Message, Receive, Scope, Send
 
 from hipserve.api.reader import Reader, too_long
@@ -15,9 +13,10 @@ from hipserve.errors import InvalidRequest, Overloaded
 from hipserve.settings import Settings, named
 from hipserve.worker.connection import Piece
 
-Headers = Sequence[tuple[bytes, bytes]]
-JSON: Headers = ((b"content-type", b"application/json"),)
-BINARY: Headers = ((b"content-type", b"application/octet-stream"),)
+# Headers are lines, as they are sent. None holds a client's text.
+JSON = b"content-type: application/json\r\n"
+BINARY = b"content-type: application/octet-stream\r\n"
+REPLY_AT_ONCE = "hipserve.reply_at_once"  # our extension of ASGI
 
 _PROCESS, _COUNTER = secrets.token_hex(4).encode(), itertools.count(1)
 
@@ -80,24 +79,30 @@ class Exchange:
     def note_time(self, name: bytes, seconds: float) -> None:
         self.timings += b"%s;dur=%.4f, " % (name, 1000 * seconds)
 
+    def _stamp(self, status: int) -> bytes:
+        """The headers of every reply."""
+        self.status, total = status, 1000 * (perf_counter() - self.began)
+        return b"x-request-id: %s\r\nserver-timing: %stotal;dur=%.4f\r\n" % (self.id, self.timings, total)
+
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
-            self.status = message["status"]
-            timings = b"%stotal;dur=%.4f" % (self.timings, 1000 * (perf_counter() - self.began))
-            message["headers"] = [*message["headers"], (b"x-request-id", self.id), (b"server-timing", timings)]
+            message["headers"] = [*message["headers"], *_pairs(self._stamp(message["status"]))]
         await self._send(message)
 
-    async def reply(self, status: int, content: bytes = b"", headers: Headers = JSON) -> None:
-        length = (b"content-length", b"%d" % len(content))
-        await self.send({"type": "http.response.start", "status": status, "headers": (*headers, length)})
-        await self._send({"type": "http.response.body", "body": content})
+    async def reply(self, status: int, content: bytes, headers: bytes = JSON) -> None:
+        headers += b"content-length: %d\r\n" % len(content)
+        at_once = self.scope["extensions"][REPLY_AT_ONCE]["reply"]
+        if not at_once(self.scope, status, headers + self._stamp(status), content):
+            await self.send({"type": "http.response.start", "status": status, "headers": _pairs(headers)})
+            await self._send({"type": "http.response.body", "body": content})
 
-    async def reply_json(self, status: int, content: Any, headers: Headers = ()) -> None:
-        await self.reply(status, msgspec.json.encode(content), (*JSON, *headers))
-
-    async def stream(self, nbytes: int, pieces: AsyncIterator[Piece], headers: Headers = BINARY) -> None:
-        length = (b"content-length", b"%d" % nbytes)
-        await self.send({"type": "http.response.start", "status": 200, "headers": (*headers, length)})
+    async def stream(self, nbytes: int, pieces: AsyncIterator[Piece], headers: bytes = BINARY) -> None:
+        headers += b"content-length: %d\r\n" % nbytes
+        await self.send({"type": "http.response.start", "status": 200, "headers": _pairs(headers)})
         async for piece in pieces:
             await self._send({"type": "http.response.body", "body": piece, "more_body": True})
         await self._send({"type": "http.response.body"})
+
+
+def _pairs(headers: bytes) -> list[list[bytes]]:
+    return [line.split(b": ", 1) for line in headers.splitlines()]

@@ -34,6 +34,7 @@ class Execution:
         self._wire: int | None = None
         self._held = 0
         self._download: Download | None = None
+        self._times: tuple[float, float] | None = None
         self.fetched = b""
 
     async def __aenter__(self) -> "Execution":
@@ -46,6 +47,8 @@ class Execution:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self.release()
+        if self._times:
+            self.service.metrics.observe_run(self.device.name, *self._times)
         try:
             if self._download:
                 await self._download.aclose()
@@ -108,9 +111,8 @@ class Execution:
         fetch = slice(call.input_bytes, call.input_bytes + output_bytes) if self.staged else None
         job = Job(self.owner, request, self._payload, fetch, with_plan)
         await self.connection.submit(job, self._deadline and max(self._deadline - perf_counter(), 0))
-        waited, ran = job.started - self._queued, perf_counter() - job.started
+        self._times = waited, ran = job.started - self._queued, perf_counter() - job.started
         exchange.timings += b"queue;dur=%.4f, run;dur=%.4f, " % (1000 * waited, 1000 * ran)
-        self.service.metrics.observe_run(self.device.name, waited, ran)
         if timed:
             exchange.note_time(b"device", job.value)
         self.fetched = job.fetched

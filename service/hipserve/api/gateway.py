@@ -4,11 +4,12 @@ import logging
 from collections import Counter
 from time import perf_counter
 
+import msgspec
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from hipserve.api.exchange import Exchange, Headers
+from hipserve.api.exchange import JSON, Exchange
 from hipserve.api.inference import infer
 from hipserve.api.reader import too_long
 from hipserve.api.routes import allowed_methods, create_app
@@ -21,7 +22,7 @@ from hipserve.protocol import Failure
 OPEN_PATHS = frozenset(("/v2/health/live", "/v2/health/ready", "/metrics"))
 INFER_ROUTE = "/v2/models/{id}/infer"
 METHODS = frozenset(("GET", "POST", "PUT", "DELETE"))
-ERROR_HEADERS: dict[int, Headers] = {401: [(b"www-authenticate", b"Bearer")], 503: [(b"retry-after", b"1")]}
+ERROR_HEADERS = {401: b"www-authenticate: Bearer\r\n", 503: b"retry-after: 1\r\n"}
 
 
 class Gateway:
@@ -77,7 +78,7 @@ class Gateway:
             raise InvalidRequest("a request with a body cannot ask for an Upgrade; use HTTP/1.1 (curl --http1.1)")
 
     async def refuse(self, exchange: Exchange, error: Exception) -> Failure:
-        id, headers = exchange.id.decode(), []
+        id, headers = exchange.id.decode(), JSON
         where = f"{exchange.scope['method']} {quote(exchange.scope['path'])}"
         match error:
             case HipserveError():
@@ -87,7 +88,7 @@ class Gateway:
             case HTTPException(status_code=405):
                 allowed = ", ".join(allowed_methods(self.routed, exchange.scope["path"]))
                 status, code, message = 405, InvalidRequest.code, f"there is no route {where}; it takes {allowed}"
-                headers.append((b"allow", allowed.encode()))
+                headers += f"allow: {allowed}\r\n".encode()
             case HTTPException():
                 status, code, message = error.status_code, InvalidRequest.code, error.detail
             case RequestValidationError():
@@ -100,5 +101,5 @@ class Gateway:
         message += f" (request id {id})" if status == 500 else ""
         failure = Failure(message.encode(errors="backslashreplace").decode(), code)  # JSON can spell a lone surrogate
         if not exchange.status:  # else the reply has begun, and uvicorn cuts it short
-            await exchange.reply_json(status, failure, [*headers, *ERROR_HEADERS.get(status, ())])
+            await exchange.reply(status, msgspec.json.encode(failure), headers + ERROR_HEADERS.get(status, b""))
         return failure

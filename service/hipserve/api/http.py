@@ -4,8 +4,10 @@ import asyncio
 from typing import Any, ClassVar
 
 import msgspec
+from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
+from hipserve.api.exchange import REPLY_AT_ONCE
 from hipserve.api.reader import too_long
 from hipserve.errors import HipserveError, InvalidRequest, Overloaded
 from hipserve.logs import log
@@ -50,11 +52,14 @@ class GuardedProtocol(HttpToolsProtocol):
             raise ValueError("stops the parser")
         self._header_bytes, self._in_head, self._in_body = 0, False, True
         super().on_headers_complete()
+        self.scope["extensions"] = {REPLY_AT_ONCE: {"reply": self._reply_at_once}}
 
     def on_body(self, body: bytes) -> None:
         self._header_bytes = 0
         if not self.cycle.response_complete:  # the rest of a refused body is read, but not for ever
             self._progress = self.loop.time()
+        if len(body) > HIGH_WATER_LIMIT and not self.cycle.body:
+            self.cycle.body = b""  # type: ignore[assignment]  # a bytearray would copy the piece in, and out again
         super().on_body(body)
 
     def on_message_complete(self) -> None:
@@ -63,6 +68,18 @@ class GuardedProtocol(HttpToolsProtocol):
 
     def send_400_response(self, msg: str) -> None:
         self._refuse(InvalidRequest("the request is not well-formed HTTP/1.1"))
+
+    def _reply_at_once(self, scope: object, status: int, headers: bytes, body: bytes) -> bool:
+        """In one write where ASGI takes two, each of which wakes the client. Declines all but the plainest case."""
+        cycle = self.cycle
+        if cycle.scope is not scope or cycle.disconnected or not cycle.keep_alive:
+            return False
+        if self.flow.write_paused or cycle.scope["method"] == "HEAD":
+            return False
+        cycle.response_started = cycle.response_complete = True
+        self.transport.write(b"".join((STATUS_LINE[status], headers, b"\r\n", body)))
+        self.on_response_complete()
+        return True
 
     def _refuse(self, error: HipserveError) -> None:
         if self.transport.is_closing():

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 import msgspec
 
 from hipserve.api.call import Call
-from hipserve.api.exchange import BINARY, JSON, Exchange, Headers
+from hipserve.api.exchange import BINARY, JSON, Exchange
 from hipserve.api.execution import Execution
 from hipserve.api.json_tensors import decode_request, encode_reply
 from hipserve.api.models import Binding
@@ -85,9 +85,7 @@ def first_buffer(request: InferRequest) -> str | None:
     return None
 
 
-async def run_once(
-    execution: Execution, binding: Binding, request: InferRequest, sequence: int
-) -> tuple[bytes, Headers]:
+async def run_once(execution: Execution, binding: Binding, request: InferRequest, sequence: int) -> tuple[bytes, bytes]:
     """A request that is sent again gets the answer that it had."""
     if sequence < binding.sequence:
         raise InvalidRequest(f"sequence {sequence} is older than {binding.sequence}, the last that this binding ran")
@@ -107,7 +105,7 @@ async def run_once(
     return binding.answer
 
 
-async def whole_reply(execution: Execution, request: InferRequest) -> tuple[bytes, Headers]:
+async def whole_reply(execution: Execution, request: InferRequest) -> tuple[bytes, bytes]:
     call = execution.call
     if execution.staged and not call.json_outputs:
         head, headers = finish_head(call.reply_json, request, call)
@@ -117,7 +115,7 @@ async def whole_reply(execution: Execution, request: InferRequest) -> tuple[byte
     return b"".join([piece async for piece in pieces]), headers
 
 
-async def streamed_reply(execution: Execution, request: InferRequest) -> tuple[bytes, AsyncIterator[Piece], Headers]:
+async def streamed_reply(execution: Execution, request: InferRequest) -> tuple[bytes, AsyncIterator[Piece], bytes]:
     call, outputs = execution.call, execution.outputs()
     text, data = call.reply_json, {}
     for nbytes, offset, _, entry in call.json_outputs:
@@ -130,10 +128,10 @@ async def streamed_reply(execution: Execution, request: InferRequest) -> tuple[b
     return head, execution.reply_pieces(head, outputs), headers
 
 
-def finish_head(text: bytes, request: InferRequest, call: Call) -> tuple[bytes, Headers]:
+def finish_head(text: bytes, request: InferRequest, call: Call) -> tuple[bytes, bytes]:
     if request.id is not None:
         text = b'{"id":%s,%s' % (json.dumps(request.id).encode(), text[1:])
     if not call.binary_output_bytes:
         return text, JSON
     text += b" " * (-len(text) % 64)  # so that a client can use the first output where it lies
-    return text, (*BINARY, (JSON_LENGTH_HEADER, b"%d" % len(text)))
+    return text, b"%s%s: %d\r\n" % (BINARY, JSON_LENGTH_HEADER, len(text))

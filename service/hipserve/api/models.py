@@ -15,7 +15,6 @@ from hipserve.worker.supervisor import Supervisor
 
 if TYPE_CHECKING:
     from hipserve.api.call import Call
-    from hipserve.api.exchange import Headers
 
 
 def listed(names: Sequence[str], most: int = 12) -> str:
@@ -62,7 +61,7 @@ class Binding(Model):
         self.id, self.bound, self.calls = new_id(model.device.connection), bound, OrderedDict()
         self.used = perf_counter()
         self.sequence = -1  # of the last request that carried one
-        self.answer: tuple[bytes, Headers] | HipserveError = (b"", ())
+        self.answer: tuple[bytes, bytes] | HipserveError = (b"", b"")  # its body and headers
         self._table = table
         table[self.id] = self
         for buffer, _ in bound.values():

@@ -1,6 +1,7 @@
 """Starts the service, serves until a signal, and drains."""
 
 import asyncio
+import gc
 import os
 import resource
 import signal
@@ -53,6 +54,7 @@ async def _serve(settings: Settings, lifeline: int | None) -> None:
     with bind(settings) as listener:
         try:
             await service.start()
+            gc.freeze()  # a collection would otherwise walk every module, and hold up all requests
             listener.listen(server.config.backlog)
             serving = asyncio.create_task(server.serve([listener]))
             host, port = listener.getsockname()[:2]
@@ -87,6 +89,7 @@ def configure(service: Service) -> uvicorn.Config:
         access_log=False,
         proxy_headers=False,
         server_header=False,
+        date_header=False,
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=2,
         ssl_certfile=settings.ssl_certfile,

@@ -3,11 +3,13 @@
 import asyncio
 import ctypes
 import os
+import select
 import signal
 import socket
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from time import perf_counter
 from typing import cast
 
 from hipserve import logs
@@ -27,9 +29,17 @@ class Channel:
         self._socket = socket.socket(fileno=descriptor)
         self._socket.set_inheritable(False)
         self._reader = open(descriptor, "rb", closefd=False)  # noqa: SIM115
+        self._poll = select.poll()
+        self._poll.register(descriptor, select.POLLIN)
 
     def send(self, message: bytes) -> None:
         self._socket.sendall(frame(message))
+
+    def poll(self, seconds: float, worthwhile: Callable[[], bool]) -> None:
+        """Stay awake for the next message: waking a core takes longer than a small run."""
+        end = perf_counter() + seconds
+        while perf_counter() < end and worthwhile() and not self._poll.poll(0):
+            pass
 
     def receive(self) -> bytes:
         """Ends the process once the front process has hung up."""

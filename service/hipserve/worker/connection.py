@@ -71,7 +71,7 @@ class Connection:
             self._child = await Child.start("hipserve.worker.process", [control, *self._links], [descriptor])
         finally:
             os.close(descriptor)
-        limits = settings.device_memory_bytes, settings.plan_cache_bytes
+        limits = settings.device_memory_bytes, settings.plan_cache_bytes, settings.busy_poll
         control.send(encode(Start(self.device, descriptor, self.staging_bytes, *limits)))
 
     @property
@@ -160,6 +160,13 @@ class Connection:
         for piece in job.payload:
             staging[position : (position := position + len(piece))] = piece
         self._links[handle].send(encode(job.request))
+        if self.settings.busy_poll and len(self._running) == 1:
+            self._stay_awake(job)
+
+    def _stay_awake(self, job: Job) -> None:
+        """Waking a core takes longer than a small run. A loop with a callback to make does not sleep."""
+        if not job.done.done() and perf_counter() - job.started < self.settings.busy_poll:
+            self._loop.call_soon(self._stay_awake, job)
 
     def _on_done(self, handle: int, message: bytes) -> None:
         if not self.alive:

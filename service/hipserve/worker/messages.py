@@ -38,6 +38,7 @@ class Start(Struct):
     staging_bytes: int
     memory_bytes: int
     plan_cache_bytes: int
+    busy_poll: float
 
 
 class Status(Struct, frozen=True):

@@ -1,5 +1,6 @@
 """The process that owns a device. Each handle has a thread and a socket of its own, so no request changes threads."""
 
+import gc
 import logging
 import mmap
 import os
@@ -25,7 +26,8 @@ encode = msgspec.msgpack.encode
 
 class Worker:
     def __init__(self, start: Start, control: Channel) -> None:
-        self.control = control
+        self.control, self.busy_poll = control, start.busy_poll
+        self.latest: Lane | None = None
         self.device = open_device(start.device)
         self.on_host = self.device.target.backend in ("cpu", "interpreter")
         budget = start.memory_bytes or int(self.device.memory().total * (0.5 if self.on_host else 0.9))
@@ -58,8 +60,10 @@ class Lane:
     def serve(self, channel: Channel) -> NoReturn:
         decode = msgspec.msgpack.Decoder(Request).decode
         while True:
+            channel.poll(self.worker.busy_poll, lambda: self.worker.latest is self)  # two would fight for the GIL
+            message, self.worker.latest = channel.receive(), self
             try:
-                done = self.perform(decode(channel.receive()))
+                done = self.perform(decode(message))
             except DeviceFault as fault:
                 fail(self.worker.control, fault)
             except HipserveError as error:
@@ -152,6 +156,7 @@ def main() -> NoReturn:
         for index, channel in enumerate(channels):
             lane = Lane(worker, handles.acquire(), address_of(worker.staging) + index * start.staging_bytes)
             threading.Thread(target=lane.serve, args=(channel,), daemon=True).start()
+        gc.freeze()
         worker.report()
     except Exception as error:
         fail(control, error)
