@@ -1,0 +1,164 @@
+"""Element-wise ops."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+
+from hipserve.torch.lowering.table import Call, Refusal, lowers
+from hipserve.torch.values import Operand, Value, cast, expand, full, pointwise, where, wide
+
+_SAME_NAME = "abs ceil erf exp floor log neg reciprocal rsqrt sin sqrt tan mul logical_and logical_or logical_not"
+_MODES = {name: name.upper() for name in _SAME_NAME.split()} | {
+    **{name: f"CMP_{name.upper()}" for name in ("eq", "ge", "gt", "le", "lt")},
+    **{name: f"{name.upper()}_FWD" for name in ("relu", "sigmoid", "tanh")},
+    "ne": "CMP_NEQ",
+    "maximum": "MAX_OP",
+    "minimum": "MIN_OP",
+    "clamp_min": "MAX_OP",
+    "clamp_max": "MIN_OP",
+    "silu": "SWISH_FWD",
+    "silu_backward": "SWISH_BWD",
+}
+_ON_BOOLEANS = {
+    "bitwise_and": "LOGICAL_AND",
+    "bitwise_or": "LOGICAL_OR",
+    "bitwise_not": "LOGICAL_NOT",
+    "bitwise_xor": "CMP_NEQ",
+}
+_GELU = {"none": "GELU", "tanh": "GELU_APPROX_TANH"}
+
+
+def _mode(mode: str, call: Call, *operands: Operand) -> Value:
+    return pointwise(mode, *operands, dtype=call.dtype)
+
+
+def _bitwise(mode: str, call: Call, *operands: Operand) -> Value:
+    if call.dtype is not torch.bool:
+        raise Refusal(f"it is lowered for booleans, not for {call.dtype}")
+    return pointwise(mode, *operands)
+
+
+def _scaled(mode: str, call: Call, x: Operand, y: Operand, alpha: float = 1) -> Value:
+    return pointwise(mode, x, y if alpha == 1 else y * alpha, dtype=call.dtype)
+
+
+for _name, _each in _MODES.items():
+    lowers(_name)(partial(_mode, _each))
+for _name, _each in _ON_BOOLEANS.items():
+    lowers(_name)(partial(_bitwise, _each))
+lowers("add")(partial(_scaled, "ADD"))
+lowers("sub")(partial(_scaled, "SUB"))
+
+
+@lowers("clone", "_to_copy")
+def same(call: Call, x: Value, **_: Any) -> Value:
+    return x
+
+
+@lowers("copy")
+def copy(call: Call, x: Value, source: Operand, non_blocking: bool = False) -> Value:
+    return expand(cast(source, call.dtype), call.dims) if isinstance(source, Value) else full(x.dims, source, x.dtype)
+
+
+@lowers("where")
+def select(call: Call, condition: Value, yes: Operand, no: Operand) -> Value:
+    return where(condition, yes, no, call.dtype)
+
+
+@lowers("masked_fill")
+def masked_fill(call: Call, x: Value, mask: Value, number: Operand) -> Value:
+    return where(mask, number if isinstance(number, Value) else full((), number, x.dtype), x, call.dtype)
+
+
+@lowers("div")
+def divide(call: Call, x: Operand, y: Operand, rounding_mode: str | None = None) -> Value:
+    if rounding_mode is None:
+        return pointwise("DIV", x, y, dtype=call.dtype)
+    if call.dtype.is_floating_point:
+        raise Refusal(f"rounding_mode={rounding_mode!r} is lowered for integers only")
+    quotient = pointwise("DIV", x, y, dtype=call.dtype)  # toward zero
+    rest = x - quotient * y
+    return quotient if rounding_mode == "trunc" else quotient - (rest.ne(0) & (rest < 0).ne(y < 0))
+
+
+@lowers("floor_divide")
+def floor_divide(call: Call, x: Operand, y: Operand) -> Value:
+    return divide(call, x, y, "floor")
+
+
+@lowers("remainder")
+def remainder(call: Call, x: Operand, y: Operand) -> Value:
+    return x - divide(call, x, y, "floor") * y
+
+
+@lowers("clamp")
+def clamp(call: Call, x: Value, min: Operand | None = None, max: Operand | None = None) -> Value:
+    x = x if min is None else pointwise("MAX_OP", x, min, dtype=call.dtype)
+    return x if max is None else pointwise("MIN_OP", x, max, dtype=call.dtype)
+
+
+@lowers("threshold_backward")
+def threshold_backward(call: Call, gradient: Value, x: Value, threshold: float) -> Value:
+    return pointwise("RELU_BWD", gradient, x, dtype=call.dtype, relu_lower_clip=threshold or None)
+
+
+@lowers("gelu")
+def gelu(call: Call, x: Value, approximate: str = "none") -> Value:
+    return pointwise(f"{_GELU[approximate]}_FWD", x, dtype=call.dtype)
+
+
+@lowers("gelu_backward")
+def gelu_backward(call: Call, gradient: Value, x: Value, approximate: str = "none") -> Value:
+    return pointwise(f"{_GELU[approximate]}_BWD", gradient, x, dtype=call.dtype)
+
+
+@lowers("pow")
+def power(call: Call, x: Operand, y: Operand) -> Value:
+    if not isinstance(x, Value):
+        if x <= 0:
+            raise Refusal(f"its base is {x}; it must be positive")
+        return pointwise("EXP", y * math.log(x))
+    x = cast(x, wide(call.dtype))
+    if isinstance(y, Value):
+        raise Refusal("its base and its exponent are both tensors; write exp(y * log(x))")
+    if y < 0:
+        return pointwise("RSQRT", x) if y == -0.5 else 1 / power(call, x, -y)
+    if y == 0:
+        return full(x.dims, 1, x.dtype)
+    if y == 1:
+        return x
+    if not float(y).is_integer():
+        return pointwise("SQRT", x) if y == 0.5 else pointwise("EXP", pointwise("LOG", x) * y)
+    root = power(call, x, y // 2)
+    return root * root * x if y % 2 else root * root
+
+
+@lowers("cos")
+def cosine(call: Call, x: Value) -> Value:
+    """Halving is exact, where adding a quarter turn would round a large angle."""
+    sine = pointwise("SIN", x * 0.5)
+    return 1 - sine * sine * 2
+
+
+@lowers("log1p")
+def log1p(call: Call, x: Value) -> Value:
+    """The quotient undoes the rounding of 1 + x."""
+    rounded = x + 1.0
+    return where(rounded.eq(1) | x.eq(math.inf), x, pointwise("LOG", rounded) * (x / (rounded - 1)))
+
+
+@lowers("expm1")
+def expm1(call: Call, x: Value) -> Value:
+    return pointwise("TANH_FWD", x * 0.5) * (pointwise("EXP", x * 1.0) + 1)
+
+
+@lowers("sign", "sgn")
+def sign(call: Call, x: Value) -> Value:
+    return pointwise("SUB", x > 0, x < 0, dtype=torch.int32)
+
+
+@lowers("isnan")
+def is_nan(call: Call, x: Value) -> Value:
+    return x.ne(x)

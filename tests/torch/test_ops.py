@@ -1,0 +1,243 @@
+"""Each lowering and its gradient, in float64 on the reference evaluator, against PyTorch."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from hipserve.engines.numpy import reference
+from hipserve.graph import Graph, Sdpa
+from hipserve.torch.assembly import Assembly, Output
+from hipserve.torch.capture import Capture
+from hipserve.torch.values import Input
+
+ROWS, IMAGE, HEADS = (4, 6), (2, 4, 7, 6), (2, 4, 5, 3)
+PAST = torch.ones(5, 5, dtype=torch.bool).tril()
+
+
+def labels(x, count=6):
+    """Integers that depend on the data."""
+    return (x.detach().abs() * 100).long() % count
+
+
+def write_through_views(x):
+    y = torch.zeros(5, 7, dtype=x.dtype)
+    y[1:, :6] = x
+    y[0].add_(1)
+    y.t()[2:4, 1:] *= x.t()[:2]
+    y[::2, 1::3] = x[:3, :2]
+    y.view(-1)[3:9] -= x[0]
+    y.diagonal().mul_(2)
+    y[[0, 3]] = x[0, 0]
+    y[y > 1] = 0.5
+    return y.unsqueeze_(0)
+
+
+def attend(q, k, v, **options):
+    return F.scaled_dot_product_attention(q, k, v, **options)
+
+
+def padding(x):
+    return x[:, :1, None, :, 0] > -0.5
+
+
+CASES = {
+    "arithmetic": (lambda x, y: torch.add(2 - x, y, alpha=3) / (y.abs() + 1) - x.sub(2, alpha=4) * -y, ROWS, (6,)),
+    "curves": (lambda x: x.sin() + (x * 50).cos() + (x / 4).tan() + x.erf() + x.exp() + x.expm1() + x.sigmoid(), ROWS),
+    "roots": (lambda x: (y := x.abs()).sqrt() + y.rsqrt() + y.log() + y.log1p() + y.reciprocal() + y**1.7, ROWS),
+    "powers": (lambda x: x**2 + x**3 + x**-2 + x**0 + x**5 + 2**x + x.abs() ** -0.5, ROWS),
+    "steps": (lambda x: x.floor() + x.ceil() + x.sign() + x.isnan() + x.clamp(-0.5, 0.7) + x.clamp(min=0), ROWS),
+    "activations": (lambda x: F.gelu(x) + F.gelu(x, approximate="tanh") + F.silu(x) + F.relu6(x * 5) + x.tanh(), ROWS),
+    "more-activations": (lambda x: F.elu(x) + F.softplus(x) + F.leaky_relu(x) + F.hardswish(x) + F.mish(x), ROWS),
+    "gates": (lambda x, a: F.glu(x).sum() + F.prelu(x, a) + F.logsigmoid(x), ROWS, (6,)),
+    "choices": (lambda x, y: torch.where((x > y) ^ ~(y < 0), x, 2.0).masked_fill(y >= 1, -3).maximum(y), ROWS, ROWS),
+    "integers": (lambda x: x * ((n := labels(x, 9) - 4) // 2 + n % -3 + n.div(3, rounding_mode="trunc") + n / 4), ROWS),
+    "sums": (lambda x: x.sum() + x.mean(1, True) + x.amax(0) + x.var(0) + x.std() + x.logsumexp(0), ROWS),
+    "extremes": (
+        lambda x: x.max() + x.min(0).values + x.argmax(0) + x.argmin() + (x > 1).any(0) + (x > -1).all(),
+        ROWS,
+    ),
+    "norms": (lambda x: F.normalize(x) + x.norm(1) + x.norm(3, 0) + x.norm(math.inf), ROWS),
+    "running-sum": (lambda x: x.cumsum(1) + (x > 0).cumsum(0), ROWS),
+    "axis-of-one": (lambda x: x.sum(1) + x.norm(dim=1) + x.softmax(1)[:, 0] + x.sum().sum(), (4, 1)),
+    "views": (lambda x: x.permute(0, 2, 3, 1).reshape(14, 24)[1::3, 2:9].t().contiguous().view(-1)[4:], IMAGE),
+    "joins": (lambda x: torch.cat([x.new_empty(0), *x.split([2, 4], 1)[::-1], torch.stack(x.unbind(0))], 1), ROWS),
+    "moves": (
+        lambda x: x.flip(0, 1).roll(2, 1).repeat(2, 1).tril(1) + x[:, :1].expand(-1, 6).repeat_interleave(2, 0),
+        ROWS,
+    ),
+    "padding": (lambda x: F.pad(F.pad(x, (1, -2, 0, 3), value=2), (2, 1, 1, 0), "reflect"), IMAGE),
+    "writes": (write_through_views, ROWS),
+    "lookups": (lambda x: x.gather(1, labels(x)[:3, :2]).sum() + x.index_select(0, labels(x[0], 4)), ROWS),
+    "indexing": (lambda x: x[:, labels(x[0, 0], 4) - 2].sum() + x[[0, 1], :, labels(x[:, 0, 0, 0], 7)], IMAGE),
+    "embedding": (lambda x: F.embedding(labels(x, 4), x, padding_idx=1), ROWS),
+    "one-hot": (
+        lambda x: x * torch.zeros_like(x).scatter_(1, labels(x[:, :1]), 1.0) + F.one_hot(labels(x[:, 0]), 6),
+        ROWS,
+    ),
+    "cross-entropy": (
+        lambda x: F.cross_entropy(x, labels(x[:, 0]), x[0].detach().abs(), ignore_index=2, label_smoothing=0.1),
+        ROWS,
+    ),
+    "pixel-loss": (lambda x: F.cross_entropy(x, labels(x[:, 0], 4), reduction="none"), IMAGE),
+    "losses": (
+        lambda x, y: (
+            F.mse_loss(x, y)
+            + F.l1_loss(x, y)
+            + F.smooth_l1_loss(x, y)
+            + F.binary_cross_entropy_with_logits(x, y.sigmoid())
+        ),
+        ROWS,
+        ROWS,
+    ),
+    "products": (
+        lambda x, y: torch.baddbmm(x[0, :1], torch.einsum("ij,bkj->bik", x, y), y, beta=2, alpha=3) + x @ x[0] @ x,
+        ROWS,
+        (2, 3, 6),
+    ),
+    "convolution": (lambda x, w, b: F.conv2d(x, w, b, (2, 1), (1, 2), (1, 2), 2), IMAGE, (6, 2, 3, 2), (6,)),
+    "convolution-same": (lambda x, w: F.conv1d(x, w, padding="same"), (2, 3, 8), (4, 3, 3)),
+    "convolution-3d": (lambda x, w: F.conv3d(x, w, padding=1), IMAGE, (3, 2, 2, 3, 3)),
+    "transposed": (lambda x, w, b: F.conv_transpose2d(x, w, b, 2, 1, 1, 2), IMAGE, (4, 3, 3, 3), (6,)),
+    "max-pool": (
+        lambda x: F.max_pool2d(x, 3, 2, 1, ceil_mode=True).sum() + F.max_pool3d(x, 2).sum() + F.max_pool1d(x[0], 2),
+        IMAGE,
+    ),
+    "average-pool": (lambda x: F.avg_pool2d(x, 3, 2, 1).sum() + F.avg_pool2d(x, 2, ceil_mode=True), IMAGE),
+    "adaptive-pool": (lambda x: F.adaptive_avg_pool2d(x, (3, 2)) + F.adaptive_avg_pool2d(x, 1), IMAGE),
+    "nearest": (
+        lambda x: F.interpolate(x, scale_factor=2).sum(3, True) + F.interpolate(x, (14, 4), mode="nearest-exact"),
+        IMAGE,
+    ),
+    "bilinear": (
+        lambda x: (
+            F.interpolate(x, (9, 4), mode="bilinear") + F.interpolate(x, (9, 4), mode="bicubic", align_corners=True)
+        ),
+        IMAGE,
+    ),
+    "pixel-shuffle": (lambda x: F.pixel_shuffle(x, 2), IMAGE),
+    "batch-norm": (
+        lambda x, w: F.batch_norm(x, None, None, training=True) * F.batch_norm(x, w.detach(), w.detach().abs(), w, w),
+        IMAGE,
+        (4,),
+    ),
+    "layer-norms": (
+        lambda x, w: F.layer_norm(x, (7, 6)) * F.layer_norm(x, (6,), w) + F.rms_norm(x, (6,), w, 1e-6),
+        IMAGE,
+        (6,),
+    ),
+    "group-norms": (lambda x, w: F.group_norm(x, 2, w, w) * F.instance_norm(x, weight=w), IMAGE, (4,)),
+    "attention": (lambda q, k: attend(q, k, k, is_causal=True, scale=0.25, enable_gqa=True), HEADS, (2, 2, 6, 3)),
+    "attention-bias": (lambda q, bias: attend(q, q, q, attn_mask=bias.expand(2, 4, 5, 5)), HEADS, (4, 1, 5)),
+    "attention-padded": (lambda q: attend(q, q, q, attn_mask=PAST & padding(q)), HEADS),
+    "attention-window": (lambda q: attend(q, q, q, attn_mask=PAST.triu(-1)) + attend(q, q, q, attn_mask=~PAST), HEADS),
+    "attention-ranks": (
+        lambda q: attend(q[0], q[1], q[0]) + attend(q[None], q[:, None], q[:, None], attn_mask=PAST),
+        HEADS,
+    ),
+}
+
+LAYERS = {
+    "lstm": (lambda: nn.LSTM(3, 4, 2, batch_first=True), lambda layer, x: layer(x)[0]),
+    "gru": (lambda: nn.GRU(3, 4, bidirectional=True), lambda layer, x: layer(x)[0]),
+    "cross-attention": (lambda: nn.MultiheadAttention(3, 1), lambda layer, x: layer(x[:1], x, x, x[..., 0].t() > 2)[0]),
+    "decoder": (
+        lambda: nn.TransformerDecoderLayer(3, 1, 4, 0.0, batch_first=True),
+        lambda layer, x: layer(x, x * 2, nn.Transformer.generate_square_subsequent_mask(x.shape[1], dtype=x.dtype)),
+    ),
+    "weight-norm": (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(3, 2)), lambda layer, x: layer(x)),
+}
+
+
+def with_gradients(function, tensors):
+    result = function(*tensors)
+    weights = torch.arange(result.numel(), dtype=result.dtype).sin().view(result.shape)
+    return [result, *torch.autograd.grad((result * weights).sum(), tensors)]
+
+
+def lowered(function, tensors):
+    """The graph of a function of tensors, and its results."""
+    capture = Capture(nn.Identity(), {}, {})
+    inputs = [Input(tuple(each.shape), each.dtype, str(position)) for position, each in enumerate(tensors)]
+    fakes = [capture.tracer.tensor(each).requires_grad_() for each in inputs]
+    results = capture.run(lambda: function(fakes))
+    assembly = Assembly({f"y{at}": Output(capture.tracer.read(each)) for at, each in enumerate(results)})
+    arrays = {each.name: tensor.detach().numpy() for each, tensor in zip(inputs, tensors, strict=True)}
+    arrays |= {name: data.numpy() for name, data in assembly.constants.items()}
+    arrays["seeds"] = np.arange(capture.tracer.seeds.size)
+    graph = Graph.deserialize(assembly.graph.serialize())
+    outputs = reference(graph, {tensor.name: arrays[tensor.name] for tensor in graph.inputs})
+    return graph, [torch.tensor(outputs[f"y{at}"]).view(each.shape) for at, each in enumerate(results)]
+
+
+def assert_lowers(function, tensors):
+    tensors = [each.detach().double().requires_grad_() for each in tensors]
+    graph, results = lowered(lambda fakes: with_gradients(function, fakes), tensors)
+    torch.testing.assert_close(results, with_gradients(function, tensors), rtol=1e-9, atol=1e-9)
+    return graph
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_op_and_gradient(name):
+    function, *shapes = CASES[name]
+    assert_lowers(function, [torch.randn(shape) for shape in shapes])
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_layer_and_gradient(name):
+    make, use = LAYERS[name]
+    layer = make().double()
+    assert_lowers(lambda x: use(layer, x), [torch.randn(2, 4, 3)])
+
+
+@pytest.mark.parametrize(
+    "mask, bias",
+    [(lambda q: PAST, None), (lambda q: PAST.double().log(), None), (lambda q: PAST & padding(q), (2, 1, 1, 5))],
+    ids=["boolean", "additive", "padded"],
+)
+def test_a_causal_mask_becomes_the_flag(mask, bias):
+    graph = assert_lowers(lambda q: attend(q, q, q, attn_mask=mask(q)), [torch.randn(HEADS)])
+    (node,) = (node for node in graph.nodes if isinstance(node, Sdpa))
+    assert (node.causal_mask, node.attn_mask and node.attn_mask.dims) == (True, bias)
+
+
+def test_attention_drops_the_same_weights_in_its_gradient():
+    def function(tensors):
+        q, v = tensors
+        o = attend(q, q, v, dropout_p=0.5)
+        return o, *torch.autograd.grad(o, v, v.detach())
+
+    q, identity = torch.randn(HEADS, dtype=torch.float64), torch.eye(5, dtype=torch.float64).expand(2, 4, 5, 5)
+    _, (weights, gradient) = lowered(function, [q, identity])
+    torch.testing.assert_close(weights, 2 * attend(q, q, identity) * (weights != 0))
+    torch.testing.assert_close(gradient, weights.mT)
+    assert 0.35 < (weights == 0).double().mean() < 0.65
+
+
+@pytest.mark.parametrize(
+    "draw, mean, deviation",
+    [
+        (torch.rand_like, 0.5, 12**-0.5),
+        (lambda x: torch.empty_like(x).uniform_(-1, 3), 1, 4 * 12**-0.5),
+        (lambda x: torch.randn(x.shape), 0, 1),
+        (lambda x: torch.empty_like(x).normal_(2, 0.5), 2, 0.5),
+        (lambda x: torch.empty_like(x).bernoulli_(0.2), 0.2, 0.4),
+        (lambda x: F.dropout1d(x[:, None, None], 0.5), 1, 1),
+    ],
+)
+def test_random_ops_have_their_distribution(draw, mean, deviation):
+    _, (numbers,) = lowered(lambda tensors: [draw(*tensors)], [torch.ones(20_000)])
+    assert torch.std_mean(numbers) == pytest.approx((deviation, mean), abs=0.03)
+
+
+def test_dead_repeated_and_constant_work_leaves_no_node():
+    def function(tensors):
+        (x,) = tensors
+        x.tanh()
+        return [x.exp() * x.exp() + torch.arange(6).cumsum(0).sqrt()]
+
+    graph, _ = lowered(function, [torch.randn(ROWS)])
+    assert [node.op for node in graph.nodes] == ["exp", "mul", "add"]
