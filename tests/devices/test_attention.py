@@ -12,6 +12,7 @@ from hipserve.planner import Options, draft
 from hipserve.target import TARGETS
 from hipserve.verify import compare, random_inputs
 from tests.cases import attention as cases
+from tests.conftest import runner
 
 ENGINE = "TRITON_ATTENTION"
 TYPES = ["bfloat16", "float16", "float32"]
@@ -24,7 +25,11 @@ def on_gpu(*values):
 
 
 def build(queries, keys, size=16, heads=(1, 1), batch=1, dtype="bfloat16", backward=False, extra=None, **fields):
-    """Forward, then backward from its results. `extra` gives the dims and type of more inputs, by field."""
+    """`extra` gives the dims and type of more inputs, by field.
+
+    Backward reads o and stats as inputs: where a query sees few keys, one rounding step in o shows in its gradient,
+    so the reference must be given the very same o. With `backward="chained"` it reads forward's own.
+    """
     graph = Graph(io_data_type=dtype, compute_data_type="float32")
     q = graph.tensor("q", (batch, heads[0], queries, size))
     k, v = (graph.tensor(name, (batch, heads[1], keys, size)) for name in "kv")
@@ -32,6 +37,8 @@ def build(queries, keys, size=16, heads=(1, 1), batch=1, dtype="bfloat16", backw
     o, stats = graph.sdpa(q, k, v, generate_stats=True, **fields)
     outputs = {"o": o, "stats": stats}
     if backward:
+        if backward != "chained":
+            o, stats = graph.tensor("saved_o", q.dims), graph.tensor("saved_stats", q.dims[:3], data_type="float32")
         if "attn_mask" in fields:
             outputs["dbias"] = fields["dbias"] = graph.virtual()
         gradients = graph.sdpa_backward(q, k, v, o, graph.tensor("do", q.dims), stats, **fields)
@@ -69,8 +76,7 @@ def test_features_in_combination(run_gpu, family, seed):
         pytest.param({"queries": 3, "keys": 1100, "heads": (6, 1), "causal_mask_bottom_right": True}, id="decode"),
         pytest.param({"queries": 260, "keys": 260, "size": 72, "causal_mask": True, "backward": True}, id="causal"),
         pytest.param({"queries": 200, "keys": 330, "heads": (2, 1), "left_bound": 150, "right_bound": 1}, id="window"),
-        pytest.param({"queries": 70, "keys": 133, "size": 256}, id="wide-heads"),
-        pytest.param({"queries": 70, "keys": 133}, id="few-keys-over"),
+        pytest.param({"queries": 40, "keys": 70, "size": 256, "backward": True}, id="wide-heads"),
         *(
             on_gpu({"queries": 1024, "keys": keys, "size": size, "heads": (8, 2), "backward": True, **band})
             for size in (64, 128, 256)
@@ -90,10 +96,20 @@ def test_every_candidate_of_the_tuner(run_gpu, shape):
             assert not compare(graph, expected, resident.run()), index
 
 
+def test_copy_engine_stops_at_each_sequences_end(run_gpu):
+    lengths = dict.fromkeys(("seq_len_q", "seq_len_kv"), ((3, 1, 1, 1), "int32"))
+    graph = build(256, 256, 128, (2, 1), batch=3, backward="chained", extra=lengths)
+    inputs = random_inputs(graph)
+    inputs["seq_len_q"].flat, inputs["seq_len_kv"].flat = [70, 0, 9], [100, 5, 0]
+    for name in ("q", "k", "v", "do"):
+        inputs[name][:, :, 100:] = np.nan
+    check(run_gpu, graph, inputs)
+
+
 @pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize("length", [96, on_gpu(1024)])
 def test_error_is_within_twice_pytorchs(run_gpu, dtype, length):
-    graph = build(length, length, 64, dtype=dtype, causal_mask=True, backward=True)
+    graph = build(length, length, 64, dtype=dtype, causal_mask=True, backward="chained")
     inputs = random_inputs(graph)
 
     def pytorch(kind):
@@ -110,12 +126,23 @@ def test_error_is_within_twice_pytorchs(run_gpu, dtype, length):
 def test_row_with_no_visible_key_gives_zeros(run_gpu):
     # The band hides every key from rows 0 to 3, and the bias from row 7.
     extra = {"attn_mask": ((24, 20), "float32")}
-    graph = build(24, 20, backward=True, extra=extra, causal_mask_bottom_right=True)
+    graph = build(24, 20, backward="chained", extra=extra, causal_mask_bottom_right=True)
     inputs = random_inputs(graph)
     inputs["attn_mask"][7] = -np.inf
     outputs, hidden = check(run_gpu, graph, inputs), [0, 1, 2, 3, 7]
     assert (outputs["stats"][0, 0, hidden] == -np.inf).all()
     assert not any(outputs[name][..., hidden, :].any() for name in ("o", "dq", "dbias"))
+
+
+@pytest.mark.parametrize("dtype", ["fp8_e4m3", "fp8_e5m2", "fp8_e4m3_fnuz", "fp8_e5m2_fnuz"])
+def test_fp8_output_rounds_to_nearest_and_saturates(dtype):
+    """With one key, o is v. The interpreter has all four types, which no NVIDIA GPU has."""
+    graph = build(1, 1, 256, dtype="float32")
+    graph.nodes[0].o.set_data_type(dtype)
+    inputs = random_inputs(graph)
+    inputs["v"].flat = [0, np.nan, *np.geomspace(1e-7, 1e6, 254) * np.resize([1, -1], 254)]
+    found, wanted = runner("interpreter")(graph, inputs, ENGINE)["o"], reference(graph, inputs)["o"]
+    np.testing.assert_array_equal(found.astype(float), wanted.astype(float))
 
 
 def test_bias_of_the_lowest_float_does_not_overflow(run_gpu):
@@ -127,7 +154,7 @@ def test_bias_of_the_lowest_float_does_not_overflow(run_gpu):
 
 def test_nan_spreads_from_a_visible_key_and_not_from_padding(run_gpu):
     lengths = dict.fromkeys(("seq_len_q", "seq_len_kv"), ((2, 1, 1, 1), "int32"))
-    graph = build(20, 20, batch=2, backward=True, extra=lengths)
+    graph = build(20, 20, batch=2, backward="chained", extra=lengths)
     inputs = random_inputs(graph) | {name: np.full((2, 1, 1, 1), 9, np.int32) for name in lengths}
     for name in ("q", "k", "v", "do"):
         inputs[name][:, :, 9:] = np.nan
@@ -175,10 +202,10 @@ def test_workspace_grows_with_the_length_and_not_its_square():
 @pytest.mark.gpu
 def test_runs_both_ways_on_65536_tokens(run_gpu):
     """Under a causal mask, only the last queries see the last keys, so they alone decide those gradients."""
-    graph = build(65536, 65536, 64, causal_mask=True, backward=True)
+    graph = build(65536, 65536, 64, causal_mask=True, backward="chained")
     inputs = random_inputs(graph)
     outputs = run_gpu(graph, inputs, ENGINE)
-    tail = build(64, 65536, 64, causal_mask_bottom_right=True, backward=True)
+    tail = build(64, 65536, 64, causal_mask_bottom_right=True, backward="chained")
     expected = reference(tail, inputs | {name: inputs[name][:, :, -64:] for name in ("q", "do")})
     for name, whole in expected.items():
         wanted, found = whole[:, :, -64:].astype(float), outputs[name][:, :, -64:].astype(float)

@@ -10,6 +10,8 @@ from hipserve_kernels import hip
 BLOCK = 256
 MOST_THREADS = 2**32 - BLOCK  # HIP counts the threads along an axis in 32 bits
 
+Constants = Mapping[str, int | tuple[int, ...]]
+
 
 class HipDirectEngine(Engine):
     name = "HIP_DIRECT"
@@ -50,7 +52,7 @@ class HipDirectEngine(Engine):
         yield [Launch(source, (-(-node.outputs[0].size // BLOCK), 1, 1), operands)]
 
 
-def _convolution_constants(node: ConvolutionFwd, x: Operand, w: Operand, y: Operand) -> Mapping[str, int]:
+def _convolution_constants(node: ConvolutionFwd, x: Operand, w: Operand, y: Operand) -> Constants:
     groups = {
         "N K OH OW": y.dims,
         "H W": x.dims[2:],
@@ -66,7 +68,7 @@ def _convolution_constants(node: ConvolutionFwd, x: Operand, w: Operand, y: Oper
     return {name: value for names, values in groups.items() for name, value in zip(names.split(), values, strict=True)}
 
 
-def _relu_constants(size: int, x: Operand, y: Operand) -> Mapping[str, int | tuple[int, ...]]:
+def _relu_constants(size: int, x: Operand, y: Operand) -> Constants:
     return {"SIZE": size, "RANK": len(y.dims), "DIMS": y.dims, "X_STRIDES": x.strides, "Y_STRIDES": y.strides}
 
 

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from hipserve_kernels.triton.attention.memory import (
+    as_operand,
     check_indices,
     load,
     load_rows,
@@ -52,7 +53,7 @@ def _gradients(
 
 @triton.jit
 def _operand(P, X: tl.constexpr, C: tl.constexpr, b, h, rows, length):
-    return load_rows(P, X, b, h // (C.heads // X.heads), rows, rows < length).to(tl.dtype(C.operand_type))
+    return as_operand(load_rows(P, X, b, h // (C.heads // X.heads), rows, rows < length), C)
 
 
 @triton.jit

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from hipserve_kernels.triton.attention.memory import (
+    as_operand,
     check_indices,
     load,
     load_rows,
@@ -52,43 +53,6 @@ def _empty_state(C: tl.constexpr, T: tl.constexpr):
 
 
 @triton.jit
-def _step(
-    P,
-    C: tl.constexpr,
-    T: tl.constexpr,
-    q,
-    k_rows,
-    v_rows,
-    b,
-    h,
-    i,
-    first,
-    last,
-    lengths,
-    start,
-    sums,
-    peak,
-    total,
-    heaviest,
-    N: tl.constexpr,
-):
-    k = next_rows(P, C.k, C, T, k_rows, b, start, lengths[1], N)
-    whole = is_whole(C, lengths, first, last, start, N)
-    scores = score(P, C, q, k, b, h, i, start + tl.arange(0, N), lengths, whole)
-    peak, shift, shrink = _raise_peak(peak, tl.max(scores, 1) * (1.0 if C.late_scale is None else C.late_scale))
-    weights = exponential(scores, shift[:, None], C)
-    total = total * shrink + tl.sum(weights, 1)
-    if C.drops:
-        weights *= dropout(P, C, b, h, i, start, N)
-    if C.amax_s is not None:
-        heaviest = _nan_max(heaviest * shrink, tl.reduce(weights, 1, _nan_max))
-    if C.weight_type is not None:
-        weights = narrow(weights * scalar(P, C.scale_s), tl.dtype(C.weight_type))
-    v = next_rows(P, C.v, C, T, v_rows, b, start, lengths[1], N)
-    return product(weights, v, C, sums * shrink[:, None]), peak, total, heaviest
-
-
-@triton.jit
 def forward(P, C: tl.constexpr, T: tl.constexpr):
     """A program takes a tile of queries through one split of the keys that they see."""
     tile, split = tl.program_id(0) // T.splits, tl.program_id(0) % T.splits
@@ -104,21 +68,28 @@ def forward(P, C: tl.constexpr, T: tl.constexpr):
         begin += split * share
         end = tl.minimum(end, begin + share)
 
-    q = load_rows(P, C.q, b, h, i, i < lengths[0]).to(tl.dtype(C.operand_type))
+    q = as_operand(load_rows(P, C.q, b, h, i, i < lengths[0]), C)
     k_rows = open_rows(P, C.k, b, head // (C.heads // C.k.heads), lengths[1], T.keys, T)
     v_rows = open_rows(P, C.v, b, head // (C.heads // C.v.heads), lengths[1], T.keys, T)
     sums, peak, total, heaviest = _empty_state(C, T)
-    if T.tail:
-        end = C.keys // T.keys * T.keys
-        sums, peak, total, heaviest = _step(
-            P, C, T, q, k_rows, v_rows, b, h, i, first, last, lengths, end, sums, peak, total, heaviest, T.tail
-        )
     for start in range(begin, end, T.keys):
         start = tl.multiple_of(start, T.keys)
         if block_is_shown(P, C, b, head, first, start):
-            sums, peak, total, heaviest = _step(
-                P, C, T, q, k_rows, v_rows, b, h, i, first, last, lengths, start, sums, peak, total, heaviest, T.keys
-            )
+            k = next_rows(P, C.k, C, T, k_rows, b, start, lengths[1], T.keys)
+            whole = is_whole(C, lengths, first, last, start, T.keys)
+            scores = score(P, C, q, k, b, h, i, start + tl.arange(0, T.keys), lengths, whole)
+            highest = tl.max(scores, 1) * (1.0 if C.late_scale is None else C.late_scale)
+            peak, shift, shrink = _raise_peak(peak, highest)
+            weights = exponential(scores, shift[:, None], C)
+            total = total * shrink + tl.sum(weights, 1)
+            if C.drops:
+                weights *= dropout(P, C, b, h, i, start, T.keys)
+            if C.amax_s is not None:
+                heaviest = _nan_max(heaviest * shrink, tl.reduce(weights, 1, _nan_max))
+            if C.weight_type is not None:
+                weights = narrow(weights * scalar(P, C.scale_s), tl.dtype(C.weight_type))
+            v = next_rows(P, C.v, C, T, v_rows, b, start, lengths[1], T.keys)
+            sums = product(weights, v, C, sums * shrink[:, None])
 
     if T.splits > 1:
         store_rows(P, C.split_sums, b * T.splits + split, h, i, sums, i < C.queries)

@@ -83,7 +83,24 @@ def narrow(values, dtype: tl.constexpr):
     if dtype.is_fp8():
         largest: tl.constexpr = 448.0 if dtype.is_fp8e4nv() else 240.0 if dtype.is_fp8e4b8() else 57344.0
         values = tl.where(values > largest, largest, tl.where(values < -largest, -largest, values))
-    return values.to(dtype)
+    return _to_fnuz(values, dtype) if dtype.is_fp8e4b8() or dtype.is_fp8e5b16() else values.to(dtype)
+
+
+@triton.jit
+def _to_fnuz(values, dtype: tl.constexpr):
+    """To nearest even. Triton 3.6 crashes on its own conversion for gfx942 and gfx950."""
+    lowest: tl.constexpr = 1 - dtype.exponent_bias
+    exponent = tl.maximum((tl.abs(values).to(tl.int32, bitcast=True) >> 23) - 127, lowest)
+    per_step = ((127 + dtype.fp_mantissa_width - exponent) << 23).to(tl.float32, bitcast=True)
+    steps = (tl.abs(values) * per_step + 2.0**23).to(tl.int32, bitcast=True) & 0xFF  # the sum has no fraction
+    code = ((exponent - lowest) << dtype.fp_mantissa_width) + steps
+    code = tl.where(values != values, 0x80, tl.where((values < 0) & (code != 0), code | 0x80, code))
+    return code.to(tl.uint8).to(dtype, bitcast=True)
+
+
+@triton.jit
+def as_operand(values, C: tl.constexpr):
+    return values.to(tl.dtype(C.operand_type))
 
 
 @triton.jit
@@ -112,7 +129,9 @@ def open_rows(P, X: tl.constexpr, b, h, length, count: tl.constexpr, T: tl.const
     """What `next_rows` reads from: a descriptor for the copy engine, where the tiling uses that."""
     if T.tma:
         base = P[X.pointer] + _steps(b, X.batch, X) + _steps(h, X.head, X)
-        return tl.make_tensor_descriptor(base, [X.rows, X.columns], [X.row, 1], [count, X.padded_columns])
+        return tl.make_tensor_descriptor(
+            base, [tl.maximum(length, 1), X.columns], [X.row, 1], [count, X.padded_columns]
+        )
     else:
         return h
 
@@ -126,7 +145,7 @@ def next_rows(P, X: tl.constexpr, C: tl.constexpr, T: tl.constexpr, source, b, f
         i = tl.arange(0, count)
         whole: tl.constexpr = not C.varies and X.rows % count == 0
         rows = load_rows(P, X, b, source, i, tl.full((count,), True, tl.int1) if whole else first + i < length, first)
-    return rows.to(tl.dtype(C.operand_type))
+    return as_operand(rows, C)
 
 
 @triton.jit

@@ -23,6 +23,7 @@ class Place:
     columns: int = 1
     padded_columns: int = 16  # a power of two that the matrix cores take
     wide: bool = False  # its offsets need 64 bits
+    tma: bool = False  # its rows are whole 16-byte vectors of the products' type
     check: int | None = None  # the position in P of the word that reports a bad value in this tensor
     pages: Place | None = None  # where it is paged: then its batches are blocks
     offsets: Place | None = None  # where it is ragged
@@ -99,6 +100,4 @@ class Tiling:
     pack: int = 1  # the heads of one group that share a tile: its rows run over them first
     splits: int = 1  # of the keys, among programs
     together: int = 1  # the heads whose tiles take turns
-    tma: bool = False
-    tail: int = 0
-    maxnreg: int = 0
+    tma: bool = False  # Hopper's copy engine feeds the loop

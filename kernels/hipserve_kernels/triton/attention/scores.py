@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from hipserve_kernels.triton.attention import problem
-from hipserve_kernels.triton.attention.memory import load, scalar, sequence_length
+from hipserve_kernels.triton.attention.memory import as_operand, load, scalar, sequence_length
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 INFINITY = tl.constexpr(float("inf"))
@@ -79,7 +79,7 @@ def block_is_shown(P, C: tl.constexpr, b, head, query, key):
 
 @triton.jit
 def product(a, b, C: tl.constexpr, sums=None):
-    return tl.dot(a.to(b.dtype), b, sums, input_precision=C.precision)
+    return tl.dot(as_operand(a, C), b, sums, input_precision=C.precision)
 
 
 @triton.jit

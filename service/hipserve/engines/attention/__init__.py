@@ -83,7 +83,8 @@ def _backward(arguments: Arguments, by_query: Tiling, by_key: Tiling, by_both: T
     by_query = tiles.in_turns(by_query, problem, problem.batches * problem.heads // by_query.pack)
     launches = [arguments.launch("backward.query_gradient", query_tiles(problem, by_query), by_query)]
     parts = [(problem.k.heads, problem)]
-    if problem.k.heads != problem.v.heads:  # each sums over a group of its own
+    # Apart where each sums over a group of its own, or where the registers cannot hold both.
+    if problem.k.heads != problem.v.heads or problem.k.padded_columns + problem.v.padded_columns > 256:
         parts = [(problem.k.heads, replace(problem, dv=None)), (problem.v.heads, replace(problem, dk=None))]
     for heads, part in parts:
         tiling = tiles.in_turns(by_key, problem, problem.batches * heads)

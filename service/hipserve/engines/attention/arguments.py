@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import fields, replace
+from typing import Any
 
 from hipserve.engines.contract import ALLOW_TF32, Check, Launch, Operand, Slot, Source
 from hipserve.engines.dataflow import Dataflow
@@ -74,13 +75,13 @@ class Arguments:
             args.append(Slot(2 * DESCRIPTOR_BYTES * programs, DESCRIPTOR_BYTES))
             signature.append("*i8")
         block, constants = tiling.warps * self._flow.target.warp_size, {"C": problem or self.problem, "T": tiling}
-        options = {"num_stages": tiling.stages} | ({"maxnreg": tiling.maxnreg} if tiling.maxnreg else {})
+        options = {"num_stages": tiling.stages}
         source = Source("triton", f"attention_{function}", text, tuple(signature), block, constants, options)
         return Launch(source, (programs, 1, 1), args)
 
     def _describe(self) -> Problem:
         node, operands = self._node, operand_type(self._node)
-        places = {name: self._field(name) for name in TENSOR_FIELDS if getattr(node, name, None)}
+        places: dict[str, Any] = {name: self._field(name) for name in TENSOR_FIELDS if getattr(node, name, None)}
         probability = node.dropout_probability or 0.0
         places.setdefault("scale", Place(None, node.scale_value))
         places.setdefault("dropout_scale", Place(None, 1 / (1 - probability)))
@@ -99,7 +100,7 @@ class Arguments:
             varies=any(isinstance(arg, Check) for arg in self._positions),
             late_scale=scale if plain and 2**-60 < scale < 2**60 else None,
             operand_type=TRITON_TYPES[operands],
-            precision="tf32" if self._flow.knob(ALLOW_TF32) and has_tf32(self._flow.target.name) else "ieee",
+            precision="tf32" if self._flow.knob(ALLOW_TF32) and _has_tf32(self._flow.target.name) else "ieee",
             weight_type=TRITON_TYPES[node.q.data_type] if node.q.data_type.bits == 8 else None,
             **places,
         )
@@ -134,13 +135,13 @@ class Arguments:
         missing = [(1, 0)] * (4 - len(axes))
         dims, strides = zip(*((missing + axes)[-4:] if from_right else (axes + missing)[:4]), strict=True)
         reach = [(extent - 1) * stride for extent, stride in zip(dims, strides, strict=True)]
-        return Place(
-            self._position(operand),
-            None,
-            *strides,
-            *dims,
+        in_vectors = operand.aligned and all(stride % 8 == 0 for stride in strides[:3])
+        in_vectors &= strides[3] == 1 and strides[2] >= dims[3]
+        return replace(
+            Place(self._position(operand), None, *strides, *dims),
             padded_columns=padded(dims[3]),
             wide=sum(reach) >= 2**31,
+            tma=in_vectors and operand.data_type == operand_type(self._node),
             span=1 + sum(reach),
             batch_span=1 + sum(reach[1:]),
         )
@@ -149,7 +150,7 @@ class Arguments:
         return self._positions.setdefault(arg, len(self._positions))
 
 
-def has_tf32(target: str) -> bool:
+def _has_tf32(target: str) -> bool:
     return not target.startswith("gfx") or target == "gfx942"
 
 

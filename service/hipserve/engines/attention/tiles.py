@@ -10,22 +10,23 @@ from hipserve_kernels.triton.attention.problem import Problem, Tiling
 
 T = Tiling
 # By kernel and by the largest padded head size, for 16-bit operands: queries, keys, warps and stages, best guess first.
+# Those with `tma` count only where the problem suits it. Hopper's were timed; AMD's were chosen by their spills.
 HOPPER = {
     "forward": {
-        64: [T(128, 64, 4, 3), T(64, 64, 4, 3)],
-        128: [T(128, 128, 8, 3), T(64, 64, 4, 3)],
+        64: [T(64, 64, 4, 3), T(128, 32, 4, 3), T(64, 32, 4, 3)],
+        128: [T(128, 64, 4, 2, tma=True), T(64, 64, 4, 3, tma=True), T(64, 64, 4, 3), T(128, 64, 8, 3)],
         256: [T(128, 64, 8, 2), T(64, 32, 4, 2)],
     },
-    "decode": {128: [T(16, 64, 4, 3), T(16, 128, 4, 3)], 256: [T(16, 64, 4, 2)]},
+    "decode": {128: [T(16, 64, 4, 3), T(16, 128, 4, 2)], 256: [T(16, 64, 4, 2)]},
     "query_gradient": {
-        64: [T(128, 64, 8, 3), T(64, 64, 4, 3)],
-        128: [T(128, 64, 8, 3), T(64, 64, 4, 2)],
-        256: [T(64, 32, 4, 2)],
+        64: [T(64, 64, 4, 3), T(64, 32, 4, 3)],
+        128: [T(128, 64, 8, 3, tma=True), T(128, 64, 8, 3), T(64, 64, 4, 2)],
+        256: [T(128, 32, 8, 3), T(64, 32, 4, 2)],
     },
     "key_gradients": {
-        64: [T(64, 64, 4, 3), T(64, 128, 8, 3)],
-        128: [T(64, 128, 8, 3), T(32, 64, 4, 3)],
-        256: [T(32, 64, 8, 2)],
+        64: [T(16, 128, 4, 3), T(32, 128, 4, 3), T(64, 64, 4, 3)],
+        128: [T(64, 64, 4, 2, tma=True), T(64, 128, 8, 3, tma=True), T(32, 64, 4, 3), T(64, 128, 8, 3)],
+        256: [T(32, 128, 8, 3), T(32, 64, 4, 2)],
     },
 }
 CDNA = {
@@ -39,17 +40,22 @@ CDNA = {
     },
 }
 RDNA = {
-    "forward": {128: [T(64, 32, 4, 1), T(128, 32, 8, 1)], 256: [T(32, 32, 4, 1)]},
+    "forward": {
+        64: [T(64, 32, 4, 1), T(128, 32, 8, 1)],
+        128: [T(64, 16, 4, 1), T(64, 32, 4, 1)],
+        256: [T(32, 32, 8, 1)],
+    },
     "decode": {128: [T(16, 64, 4, 1)], 256: [T(16, 32, 4, 1)]},
-    "query_gradient": {64: [T(64, 32, 4, 1)], 256: [T(32, 32, 4, 1)]},
-    "key_gradients": {64: [T(32, 64, 4, 1)], 256: [T(32, 32, 4, 1)]},
+    "query_gradient": {64: [T(64, 32, 4, 1)], 256: [T(32, 16, 8, 1), T(64, 16, 4, 1)]},
+    "key_gradients": {64: [T(16, 64, 4, 1)], 256: [T(16, 32, 8, 1), T(32, 32, 4, 1)]},
 }
 # Float32 products take twice the memory, and on most targets have no matrix instruction.
-FLOAT32 = {64: [T(32, 32, 4, 2)], 128: [T(32, 32, 8, 1)], 256: [T(16, 16, 4, 1)]}
+FLOAT32 = {64: [T(32, 32, 4, 2)], 256: [T(16, 16, 4, 1), T(32, 32, 8, 1)]}
 BIAS_GRADIENT = {64: [T(64, 64, 4, 1)], 256: [T(32, 32, 4, 1)]}
 
 FEW_ROWS = 32
 CACHED_BYTES = 16 << 20  # of keys and values, for the heads that run together
+LEAST_TMA_ROWS = 256
 LEAST_SPLIT_TILES = 4
 MOST_SPLITS = 64
 
@@ -74,11 +80,25 @@ def choices(kernel: str, problem: Problem, target: Target) -> list[Tiling]:
     size = max(problem.k.padded_columns, problem.v.padded_columns)
     fitted = []
     for tiling in next(tilings for largest, tilings in table.items() if size <= largest):
+        if tiling.tma and not _suits_tma(kernel, problem, target):
+            continue
         queries = padded(rows) if rows <= FEW_ROWS and table is not FLOAT32 else min(tiling.queries, padded(rows))
         keys = min(tiling.keys, padded(problem.keys))
         warps = tiling.warps if queries * keys >= tiling.queries * tiling.keys else 4
         fitted.append(replace(tiling, queries=queries, keys=keys, warps=warps, pack=pack))
     return list(dict.fromkeys(fitted))
+
+
+def _suits_tma(kernel: str, problem: Problem, target: Target) -> bool:
+    """Each program first makes its descriptors, so the loop must be long. Those tiles have no registers to spare."""
+    streamed = (problem.q, problem.do) if kernel == "key_gradients" else (problem.k, problem.v)
+    return (
+        target.name in ("sm_90", "interpreter")
+        and not (problem.attn_mask or problem.alibi_heads or problem.block_mask or problem.drops or problem.weight_type)
+        and all(
+            each and each.tma and not (each.pages or each.offsets) and each.rows >= LEAST_TMA_ROWS for each in streamed
+        )
+    )
 
 
 def query_tiles(problem: Problem, tiling: Tiling) -> int:

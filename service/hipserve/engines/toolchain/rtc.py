@@ -14,7 +14,7 @@ def compile_hip(source: Source, target: Target) -> bytes:
 
         prefix, product, option = "hiprtc", "Code", f"--offload-arch={target.name}"
     else:
-        from cuda.bindings import nvrtc as library
+        from cuda.bindings import nvrtc as library  # type: ignore[no-redef]
 
         prefix, product, option = "nvrtc", "CUBIN", f"--gpu-architecture={target.name}"
 
