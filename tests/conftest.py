@@ -35,14 +35,18 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
-    """A test marked `gpu` runs on a real GPU only."""
+    """A test marked `gpu` runs on a real GPU only, and one marked `interpreter` only where that is listed."""
 
-    def lacks_gpu(item):
+    def lacks_device(item):
+        if item.get_closest_marker("interpreter"):
+            return "interpreter" not in device_names()
+        if not item.get_closest_marker("gpu"):
+            return False
         params = item.callspec.params if hasattr(item, "callspec") else {}
         named = [params[fixture] for fixture in ("device_name", "gpu_name") if fixture in params]
         return not any(map(is_gpu, named or device_names()))
 
-    if dropped := [item for item in items if item.get_closest_marker("gpu") and lacks_gpu(item)]:
+    if dropped := list(filter(lacks_device, items)):
         config.hook.pytest_deselected(items=dropped)
         items[:] = [item for item in items if item not in dropped]
 

@@ -134,6 +134,7 @@ def test_row_with_no_visible_key_gives_zeros(run_gpu):
     assert not any(outputs[name][..., hidden, :].any() for name in ("o", "dq", "dbias"))
 
 
+@pytest.mark.interpreter
 @pytest.mark.parametrize("dtype", ["fp8_e4m3", "fp8_e5m2", "fp8_e4m3_fnuz", "fp8_e5m2_fnuz"])
 def test_fp8_output_rounds_to_nearest_and_saturates(dtype):
     """With one key, o is v. The interpreter has all four types, which no NVIDIA GPU has."""

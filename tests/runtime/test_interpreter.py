@@ -79,6 +79,7 @@ tl.store(y + tl.arange(0, 16), index)
     assert (launch(gpu_name, body, SQUARE, np.int32, count=16) == SQUARE.argmax(1)).all()
 
 
+@pytest.mark.interpreter
 @pytest.mark.parametrize("precision, expected", [("ieee", 1024.5), ("tf32", 1024)])
 def test_float32_dot_loses_bits_unless_it_asks_for_them(precision, expected):
     body = f"""
@@ -88,6 +89,7 @@ tl.store(y + square, tl.dot(tl.load(x + square), ones, input_precision="{precisi
     assert launch("interpreter", body, np.eye(16, dtype=np.float32) * 1024.5)[0] == expected
 
 
+@pytest.mark.interpreter
 @pytest.mark.parametrize(
     "body, options, message",
     [

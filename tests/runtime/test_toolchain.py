@@ -76,6 +76,7 @@ def clear(x):
         compile_kernel(dataclasses.replace(source, signature=("*fp16:16",)), TARGETS["sm_90"])
 
 
+@pytest.mark.interpreter
 def test_compiles_while_another_thread_interprets():
     x = np.arange(256, dtype=np.float32)
     with ThreadPoolExecutor(1) as pool:
