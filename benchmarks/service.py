@@ -130,16 +130,17 @@ def under_load(connect):
     return round(1e6 * LOAD_SECONDS / sum(counts.get() for _ in processes), 1)
 
 
-def measure(client, naive_url, echo_url):
+def measure(client, unix_client, naive_url, echo_url):
     x, big, echo = random(SMALL), random(LARGE), hipserve.Client(echo_url).session.transport
     load = under_load(lambda: ours(hipserve.Client(client.url), x)), under_load(lambda: naive(naive_url, x))
     small = medians(
         400,
         ours=ours(client, x),
+        unix=ours(unix_client, x),
         naive=naive(naive_url, x),
         echo=lambda: echo.exchange("POST", "/", [x.data.cast("B")]),
     )
-    large = medians(2, ours=ours(client, big), naive=naive(naive_url, big))
+    large = medians(2, ours=ours(client, big), unix=ours(unix_client, big), naive=naive(naive_url, big))
     near = medians(10, shared=in_buffers(client, big, "shared"), resident=in_buffers(client, big, "device"))
     bound = medians(40, few=overhead_with_bound(client, 3), many=overhead_with_bound(client, 1000))
     return [
@@ -148,6 +149,8 @@ def measure(client, naive_url, echo_url):
         {"name": "shared", "ours": near["shared"], "peers": {"naive": large["naive"]}},
         {"name": "resident", "ours": near["resident"], "peers": {"small": small["ours"]}},
         {"name": "load", "ours": load[0], "peers": {"naive": load[1]}},
+        {"name": "small-unix", "ours": small["unix"], "peers": {"small": small["ours"]}},
+        {"name": "large-unix", "ours": large["unix"], "peers": {"large": large["ours"]}},
         {"name": "bound-1000", "ours": bound["many"], "peers": {"bound-3": bound["few"]}},
     ]
 
@@ -159,10 +162,10 @@ def main():
     arguments = parser.parse_args()
     with ExitStack() as stack:
         cache = stack.enter_context(tempfile.TemporaryDirectory())
-        client = stack.enter_context(hipserve.local(arguments.device, cache_dir=cache))
+        client = stack.enter_context(hipserve.local(arguments.device, cache_dir=cache, unix_socket=f"{cache}/socket"))
         device = client.devices()[0]
         naive_url = stack.enter_context(peer("naive", device.name.replace("hip", "cuda")))  # PyTorch's name for both
-        cases = measure(client, naive_url, stack.enter_context(peer("echo")))
+        cases = measure(client, hipserve.Client(f"unix://{cache}/socket"), naive_url, stack.enter_context(peer("echo")))
     versions = {"python": platform.python_version()} | {name: version(name) for name in ("torch", "uvicorn", "httpx")}
     results = {"device": device.product, "cores": len(os.sched_getaffinity(0)), "versions": versions, "cases": cases}
     arguments.output.write_text(json.dumps(results, indent=1) + "\n")

@@ -30,6 +30,7 @@ def default_cache_dir() -> Path:
 class Settings:
     host: str = setting("127.0.0.1", "The address to listen on. Any but loopback needs a token.")
     port: int = setting(8000, "The port to listen on; 0 takes a free one.", 0, 65535)
+    unix_socket: Path | None = setting(None, "Also listen on a Unix socket at this path, for this user only.")
     device: tuple[str, ...] = setting(("auto",), "auto, hip:N, cuda:N, cpu or interpreter. May be repeated.")
     cache_dir: Path | None = setting(None, "The folder of the disk cache; by default ~/.cache/hipserve.")
     token: tuple[str, ...] = setting((), "NAME:SECRET. Each name is an owner. May be repeated.")

@@ -7,7 +7,8 @@ from tests.service.support import Server
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
     """On every device. Its staging memory is small, so that small tensors stream too."""
-    with Server(tmp_path_factory.mktemp("server"), "--staging-bytes=64KiB", devices=device_names()) as server:
+    folder = tmp_path_factory.mktemp("server")
+    with Server(folder, "--staging-bytes=64KiB", f"--unix-socket={folder}/socket", devices=device_names()) as server:
         yield server
         assert server.metric("hipserve_errors_total", code="internal") == 0
         assert server.metric("hipserve_device_restarts_total") == 0

@@ -80,6 +80,13 @@ def test_a_plan_that_is_gone_is_posted_again(client, http):
     np.testing.assert_array_equal(plan.execute({"x": random(3)})["y"], np.maximum(random(3), 0))
 
 
+def test_a_unix_socket_serves_its_user(server):
+    path, x = server.cache.parent / "socket", random(40_000)
+    with hipserve.Client(f"unix://{path}", "") as client:
+        np.testing.assert_array_equal(client.build(relu(x.size)).execute({"x": x})["y"], np.maximum(x, 0))
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
 def test_threads_share_a_client(client):
     def run(seed):
         x = random(size := (5, 40_000)[seed % 2], seed=seed)

@@ -71,7 +71,7 @@ class Execution:
         self._held = nbytes
         await self.connection.submit(Job(self.owner, Allocate(wire, nbytes, self.owner, False, None)))
         self._wire = wire
-        await upload(self.connection, self.owner, wire, 0, Reader(lambda: anext(pieces, b"")), nbytes + 1)
+        await upload(self.connection, self.owner, wire, 0, Reader(lambda: anext(pieces, b"")))
 
     async def _inputs(self, body: Reader, inline: Sequence[bytes]) -> AsyncIterator[Piece]:
         """The wire's inputs, with the gaps between them."""

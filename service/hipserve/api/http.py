@@ -66,6 +66,10 @@ class GuardedProtocol(HttpToolsProtocol):
         self._header_bytes, self._in_body = 0, False
         super().on_message_complete()
 
+    def resume_writing(self) -> None:
+        self._progress = self.loop.time()
+        super().resume_writing()
+
     def send_400_response(self, msg: str) -> None:
         self._refuse(InvalidRequest("the request is not well-formed HTTP/1.1"))
 
@@ -95,7 +99,8 @@ class GuardedProtocol(HttpToolsProtocol):
         answering = self.cycle is not None and not self.cycle.response_complete
         # Until the application asks for a body, or while it is behind, the wait is not the client's fault.
         held_up = self.flow.read_paused or (answering and (self._in_head or self.cycle.waiting_for_100_continue))
-        awaited = (self._in_head or self._in_body) and not held_up
+        forgotten = not answering and self.timeout_keep_alive_task is None  # any byte cancels uvicorn's timer
+        awaited = (self._in_head or self._in_body or forgotten) and not held_up
         if unsent != self._unsent or not (awaited or unsent):
             self._progress = now
         self._unsent = unsent

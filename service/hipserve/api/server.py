@@ -1,6 +1,7 @@
 """Starts the service, serves until a signal, and drains."""
 
 import asyncio
+import errno
 import gc
 import os
 import resource
@@ -9,6 +10,7 @@ import socket
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from time import monotonic
 
 import uvicorn
@@ -51,12 +53,13 @@ async def _serve(settings: Settings, lifeline: int | None) -> None:
         loop.add_signal_handler(number, lambda: os._exit(1) if stop.is_set() else stop.set())
     if lifeline is not None:
         threading.Thread(target=stop_at_end_of, args=(lifeline,), daemon=True).start()
-    with bind(settings) as listener:
+    with bind(settings) as listener, bind_unix(settings.unix_socket) as others:
         try:
             await service.start()
             gc.freeze()  # a collection would otherwise walk every module, and hold up all requests
-            listener.listen(server.config.backlog)
-            serving = asyncio.create_task(server.serve([listener]))
+            for each in (listener, *others):
+                each.listen(server.config.backlog)
+            serving = asyncio.create_task(server.serve([listener, *others]))
             host, port = listener.getsockname()[:2]
             url = f"http{'s' * server.config.is_ssl}://{f'[{host}]' if ':' in host else host}:{port}"
             logs.log("serving", url=url, devices=list(service.devices))
@@ -95,6 +98,8 @@ def configure(service: Service) -> uvicorn.Config:
         ssl_certfile=settings.ssl_certfile,
         ssl_keyfile=settings.ssl_keyfile,
     )
+    if settings.ssl_certfile and settings.unix_socket:
+        raise StartError(f"{named('unix_socket')} serves plain HTTP, so it cannot go with {named('ssl_certfile')}")
     if settings.ssl_keyfile and not settings.ssl_certfile:
         raise StartError(f"{named('ssl_keyfile')} needs {named('ssl_certfile')}")
     try:
@@ -114,3 +119,22 @@ def bind(settings: Settings) -> socket.socket:
         where = f"{settings.host}:{settings.port}"
         raise StartError(f"cannot listen on {where}: {error.strerror}; see {named('host')}, {named('port')}") from None
     return listener
+
+
+@contextmanager
+def bind_unix(path: Path | None) -> Iterator[list[socket.socket]]:
+    if path is None:
+        yield []
+        return
+    with socket.socket(socket.AF_UNIX) as listener, socket.socket(socket.AF_UNIX) as probe:
+        try:
+            if path.is_socket() and probe.connect_ex(str(path)) == errno.ECONNREFUSED:
+                path.unlink()  # of a service that was killed
+            listener.bind(str(path))
+            path.chmod(0o600)
+        except OSError as error:
+            raise StartError(f"cannot listen on {path}: {error}; see {named('unix_socket')}") from None
+        try:
+            yield [listener]
+        finally:
+            path.unlink(missing_ok=True)

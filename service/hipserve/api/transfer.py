@@ -8,7 +8,9 @@ from hipserve.worker.connection import Connection, Job, Piece
 from hipserve.worker.messages import Read, Write
 
 
-async def upload(connection: Connection, owner: str, buffer: int, offset: int, source: Reader, most: int) -> None:
+async def upload(
+    connection: Connection, owner: str, buffer: int, offset: int, source: Reader, most: int = 1 << 62
+) -> None:
     """Writes what `source` has, up to `most` bytes. No write is under way once this returns or raises."""
     writing, end = None, offset + most
     try:

@@ -1,5 +1,6 @@
 """`hipserve plan`."""
 
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from hipserve.cli.common import EngineName, GraphFiles, Json, Knobs, about, parse_knobs, print_table, progress
+from hipserve.cli.serve import settings_from_variables
 from hipserve.settings import Settings
 
 if TYPE_CHECKING:
@@ -39,7 +41,8 @@ def plan(
 
     logs.configure("WARNING")
     options, named = Options(engine, parse_knobs(knob)), Target.named(target)
-    built = asyncio.run(build_all(graph_files, named, options, Settings(cache_dir=cache_dir)))
+    settings = dataclasses.replace(settings_from_variables(), cache_dir=cache_dir)
+    built = asyncio.run(build_all(graph_files, named, options, settings))
     for path, (artifact, description) in zip(graph_files, built, strict=True):
         if source is not None:
             print_sources(artifact, named, source)

@@ -6,6 +6,8 @@ import inspect
 import os
 import re
 import sys
+from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -13,6 +15,8 @@ import typer
 from hipserve.settings import Bytes, Settings, StartError
 
 VARIABLES = {field.name: f"HIPSERVE_{field.name.upper()}" for field in dataclasses.fields(Settings)}
+METAVARS: dict[Any, str] = {Bytes: "SIZE", int: "N", float: "SECONDS", Path | None: "PATH"}
+KEYWORD = inspect.Parameter.KEYWORD_ONLY
 UNITS = {
     "": 1,
     **{unit: 1000**n for n, unit in enumerate("kmgt", 1)},
@@ -53,14 +57,11 @@ def option(field: dataclasses.Field[Any]) -> inspect.Parameter:
         return nbytes
 
     kind: Any = list[str] if field.type == tuple[str, ...] else int if field.type is Bytes else field.type
-    details: dict[str, Any] = (
-        {"parser": size, "metavar": "SIZE"} if field.type is Bytes else {"min": least, "max": most}
-    )
+    details: dict[str, Any] = {"parser": size} if field.type is Bytes else {"min": least, "max": most}
+    details["metavar"] = METAVARS.get(field.type, "TEXT")
     help = field.metadata["help"] + (f" Default: {spell(field)}." if field.default else "")
     info = typer.Option(help=help, envvar=VARIABLES[field.name], **details)
-    return inspect.Parameter(
-        field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, info]
-    )
+    return inspect.Parameter(field.name, KEYWORD, default=None, annotation=Annotated[kind | None, info])
 
 
 def spell(field: dataclasses.Field[Any]) -> str:
@@ -72,11 +73,19 @@ def spell(field: dataclasses.Field[Any]) -> str:
     return ",".join(default) if isinstance(default, tuple) else f"{default:g}" if field.type is float else str(default)
 
 
+def with_settings(command: Callable[..., Any], *more: inspect.Parameter) -> Callable[..., Any]:
+    """Typer reads a command's options from its signature."""
+    parameters = [*map(option, dataclasses.fields(Settings)), *more]
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command
+
+
+def settings_from_variables() -> Settings:
+    reader = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+    reader.command()(with_settings(lambda **options: settings_from(options)))
+    return reader([], standalone_mode=False)
+
+
 LIFELINE = Annotated[bool, typer.Option("--until-stdin-closes", hidden=True)]  # for `hipserve.local()`
-serve.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-    [
-        *map(option, dataclasses.fields(Settings)),
-        inspect.Parameter("until_stdin_closes", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=LIFELINE),
-    ]
-)
-serve.__annotations__ = {name: each.annotation for name, each in inspect.signature(serve).parameters.items()}
+with_settings(serve, inspect.Parameter("until_stdin_closes", KEYWORD, default=False, annotation=LIFELINE))

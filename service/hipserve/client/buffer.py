@@ -27,8 +27,8 @@ class Allocation:
         self.session, self.info, self.target = keeper.session, info, f"/v2/buffers/{info.id}"
         self.finalizer = weakref.finalize(self, keeper.abandoned.append, self.target)
         self.renewed = monotonic()
-        self.mapping = None if info.path is None else _map(info.id, info.path)
         keeper.watch(self)
+        self.mapping = None if info.path is None else _map(info.id, info.path)
 
 
 def _map(id: str, path: str) -> memoryview:

@@ -53,7 +53,7 @@ class Client:
         self, graph: GraphSource, *, device: str | None = None, engine: str | None = None, knobs: Mapping[str, int] = {}
     ) -> Plan:
         """From a graph, its bytes in any encoding, or the path of a file."""
-        return Plan(self, _serialized(graph), _query(device, engine, knobs))
+        return Plan(self, _serialized(graph), _query(device, engine, knobs), device)
 
     def query(
         self, graph: GraphSource, *, device: str | None = None, engine: str | None = None, knobs: Mapping[str, int] = {}

@@ -56,6 +56,7 @@ class Model:
     def __init__(self, client: "Client", info: PlanInfo | BindingInfo, device: str | None, writes: bool) -> None:
         self._client, self.device, self._writes = client, device, writes
         self.id, self.inputs, self.outputs = info.id, info.inputs, info.outputs
+        self._parameters: dict[str, Any] = {"binary_data_output": True}
         ports = self.inputs + self.outputs
         self._ports = {port.name: port for port in ports} | {f"uid:{port.uid}": port for port in ports}
 
@@ -76,10 +77,9 @@ class Model:
     ) -> Outputs:
         """An input is an array, a number or a buffer. Outputs come back as arrays, but for those in `out`."""
         parts: list[Part] = [b""]
-        parameters: dict[str, Any] = {"binary_data_output": True, "device": self.device}
-        request = {
+        request: dict[str, Any] = {
             "inputs": [self._input(key, value, parts) for key, value in inputs.items()],
-            "parameters": parameters,
+            "parameters": self._parameters,
         }
         written = {self.tensor(key).name: buffer for key, buffer in out.items()}
         if written:
@@ -89,7 +89,7 @@ class Model:
             ]
         if queue_timeout is not None or sequence is not None or timed:
             timeout = 0 if queue_timeout is None else max(round(queue_timeout * 1e6), 1)
-            parameters |= {"timeout": timeout, "sequence": sequence, "timed": timed}
+            request["parameters"] = self._parameters | {"timeout": timeout, "sequence": sequence, "timed": timed}
         parts[0] = encode(request)
         resend = sequence is not None or not (written or self._writes)
         headers = {JSON_LENGTH: str(len(parts[0]))}
@@ -172,12 +172,14 @@ def _scalar(value: Any, port: TensorInfo) -> np.ndarray:
 class Plan(Model):
     """It keeps its graph, and posts it again wherever the service has lost the plan."""
 
-    def __init__(self, client: "Client", graph: bytes, query: str) -> None:
+    def __init__(self, client: "Client", graph: bytes, query: str, device: str | None) -> None:
         self._build = partial(client.session.post, f"/v2/plans?{query}", graph, PlanInfo)
         self.info: PlanInfo = self._build()
         super().__init__(client, self.info, self.info.device, writes=False)
         self.target, self.cache, self.steps = self.info.target, self.info.cache, self.info.steps
         self.workspace_bytes = self.info.workspace_bytes
+        if device is not None:
+            self._parameters["device"] = device
 
     def __str__(self) -> str:
         where = f"plan {self.id} on {self.device} ({self.target})"

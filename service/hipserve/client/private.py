@@ -9,7 +9,7 @@ from hipserve.client.client import Client
 from hipserve.errors import DeviceUnavailable
 
 # A shared service's address and access are not for a private one.
-NOT_INHERITED = [f"HIPSERVE_{name}" for name in ("HOST", "PORT", "TOKEN", "SSL_CERTFILE", "SSL_KEYFILE")]
+NOT_INHERITED = [f"HIPSERVE_{name}" for name in ("HOST", "PORT", "UNIX_SOCKET", "TOKEN", "SSL_CERTFILE", "SSL_KEYFILE")]
 
 
 class LocalClient(Client):
@@ -19,8 +19,9 @@ class LocalClient(Client):
 
     def close(self) -> None:
         super().close()
-        self.process.terminate()
-        self.process.communicate()
+        with self.process:
+            self.process.terminate()
+            self.process.wait()
 
 
 def local(device: str | None = None, **settings: Any) -> LocalClient:

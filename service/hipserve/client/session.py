@@ -21,8 +21,8 @@ class Session:
         self, url: str, token: str | None, timeout: float | None, retry_seconds: float, http: httpx.Client | None
     ) -> None:
         address = httpx.URL(url if "://" in url else f"http://{url}")
-        if address.scheme not in ("http", "https") or not address.host:
-            raise httpx.InvalidURL(f"{url!r} is not an http:// or https:// URL")
+        if (address.scheme, bool(address.host)) not in (("http", True), ("https", True), ("unix", False)):
+            raise httpx.InvalidURL(f"{url!r} is not http://HOST:PORT, https://HOST:PORT or unix:///PATH")
         # The service's variable of this name holds NAME:SECRET, and no secret has a colon.
         secret = (os.environ.get("HIPSERVE_TOKEN", "") if token is None else token).strip().rpartition(":")[2]
         if not (secret.isascii() and secret.isprintable()):
@@ -31,7 +31,7 @@ class Session:
         self.retry_seconds = retry_seconds
         self.transport = (
             LeanTransport(address, headers, timeout)
-            if address.scheme == "http" and http is None
+            if address.scheme != "https" and http is None
             else HttpxTransport(address, headers, timeout, http or httpx.Client())
         )
 

@@ -26,13 +26,20 @@ class Reply(NamedTuple):
 
 
 class Connection:
-    def __init__(self, address: tuple[str, int], timeout: float | None) -> None:
+    def __init__(self, address: tuple[str, int] | str, timeout: float | None) -> None:
+        """The address is a host and a port, or the path of a Unix socket."""
         try:
-            self.socket = socket.create_connection(address, CONNECT_SECONDS)
+            if isinstance(address, str):
+                with socket.socket(socket.AF_UNIX) as unix:
+                    unix.connect(address)
+                    self.socket = unix.dup()
+            else:
+                self.socket = socket.create_connection(address, CONNECT_SECONDS)
+                self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         except OSError as error:
-            raise httpx.ConnectError(f"cannot connect to {address[0]}:{address[1]}: {error}") from error
-        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            where = address if isinstance(address, str) else f"{address[0]}:{address[1]}"
+            raise httpx.ConnectError(f"cannot connect to {where}: {error}") from error
         self.socket.settimeout(timeout)
         self.pid, self.used, self.reusable = os.getpid(), monotonic(), False
         self._poll = select.poll()
@@ -96,9 +103,9 @@ class LeanTransport:
     """Safe for threads: each request has a connection to itself."""
 
     def __init__(self, url: httpx.URL, headers: dict[str, str], timeout: float | None) -> None:
-        self._address, self._timeout = (url.host, url.port or 80), timeout
-        self._prefix = url.raw_path.rstrip(b"/")
-        self._headers = _lines({"host": url.netloc.decode(), **headers})
+        self._address, self._timeout = url.path if url.scheme == "unix" else (url.host, url.port or 80), timeout
+        self._prefix = b"" if url.scheme == "unix" else url.raw_path.rstrip(b"/")
+        self._headers = _lines({"host": url.netloc.decode() or "localhost", **headers})
         self._idle: list[Connection] = []
 
     def exchange(self, method: str, target: str, parts: Sequence[Part] = (), headers: Mapping[str, str] = {}) -> Reply:

@@ -45,6 +45,7 @@ class Memory:
         """`relieve` gives up whatever else holds device memory and can be had again."""
         self.device, self.pool, self._relieve = device, OwnedPool(device, budget), relieve
         self.buffers: dict[int, Resident] = {}
+        self._turn = threading.Lock()  # kept while waiting, so that later loans cannot starve an earlier one
         self._lock = threading.Lock()
         self._returned = threading.Condition(self._lock)
         self._borrowed = 0
@@ -62,7 +63,7 @@ class Memory:
 
     def borrow(self, nbytes: int, owner: str, handle: Handle, zeroed: bool = False) -> Block:
         """The block holds nothing of another owner's. Where only other runs stand in the way, wait for them."""
-        with self._lock:
+        with self._turn, self._lock:
             block = self._take(nbytes)
             self._borrowed += 1
             foreign = self.pool.owners.get(block.address) != owner
