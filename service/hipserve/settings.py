@@ -59,6 +59,7 @@ class Settings:
     max_request_bytes: Bytes = setting(2 * GIB, "The body of a request.", 1)
     max_header_bytes: Bytes = setting(64 * KIB, "The HTTP headers of a request.", KIB)
     max_json_bytes: Bytes = setting(64 * MIB, "The JSON in a request, and the tensors of a JSON reply.", 1)
+    max_metadata_bytes: Bytes = setting(4 * MIB, "The JSON in a request, apart from the `data` of tensors.", 1)
     max_graph_bytes: Bytes = setting(64 * MIB, "A graph, sent or decoded.", 1)
     max_held_bytes: Bytes = setting(4 * GIB, "Graphs and JSON of one owner that wait in memory at once.", 1)
     max_nodes: int = setting(65_536, "Nodes in a graph.", 1)

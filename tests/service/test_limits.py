@@ -30,6 +30,7 @@ LIMITS = {
     "max-request-bytes": "24MiB",
     "max-graph-bytes": "256KiB",
     "max-json-bytes": "256KiB",
+    "max-metadata-bytes": "128KiB",
     "max-held-bytes": "300KiB",
     "max-nodes": 20,
     "max-binding-tensors": 2,
@@ -115,6 +116,17 @@ def test_deep_json_is_refused(client, http, depth):
     for text in ("[" * depth, '{"inputs": [{"data": ' + "[" * depth, '{"unknown": ' + "[" * depth):
         assert_error(http.post("/v2/models/a/infer", content=text), 400, "invalid_request")
     assert_error(http.post("/v2/buffers", content="[" * depth), 400, "invalid_request")
+
+
+def test_json_may_be_long_only_for_its_data(client, http):
+    plan, x = client.build(relu(40_000)), as_json("x", np.ones(40_000))
+    assert infer(http, plan.id, [x]).status_code == 200
+    for reply in (
+        infer(http, plan.id, [{"name": "x"}] * 10_000),
+        infer(http, plan.id, [x | {"name": "x" * 140_000, "data": []}]),
+        http.post(f"/v2/plans/{plan.id}/bindings", json={"x" * 140_000: {"buffer": "a"}}),
+    ):
+        assert_error(reply, 413, "too_large", "--max-metadata-bytes")
 
 
 def test_a_large_json_reply_is_refused(client, http):

@@ -70,12 +70,16 @@ async def read_request(service: Service, exchange: Exchange, body: Reader) -> tu
         if int(length) > QUICK_JSON_BYTES:
             exchange.hold(int(length))
         text = await body.read(int(length))
-    if len(text) <= QUICK_JSON_BYTES and b'"data"' not in text and b"\\" not in text:
+    if (
+        len(text) <= min(QUICK_JSON_BYTES, service.settings.max_metadata_bytes)
+        and b'"data"' not in text
+        and b"\\" not in text
+    ):
         try:
             return decode_plain(text), []
         except (msgspec.DecodeError, RecursionError, UnicodeError):
             pass  # the slower decoder takes more, and says better what it does not take
-    return await service.builder.convert(len(text), decode_request, text)
+    return await service.builder.convert(len(text), decode_request, text, service.settings.max_metadata_bytes)
 
 
 def first_buffer(request: InferRequest) -> str | None:

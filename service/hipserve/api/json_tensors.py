@@ -2,24 +2,26 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
+from operator import length_hint
 from typing import Any
 
 import ml_dtypes
 import msgspec
 import numpy as np
 
+from hipserve.api.reader import too_long
 from hipserve.errors import InvalidRequest
 from hipserve.graph import DataType
 from hipserve.graph.spelling import quote
 from hipserve.protocol import DATA_TYPES, InferRequest, InferTensor
 
 
-def load_json(text: bytes, what: str) -> Any:
+def load_json(text: bytes, what: str, each_object: Callable[[dict[str, Any]], Any] | None = None) -> Any:
     """Takes NaN and Infinity, and a byte order mark."""
     try:
-        return json.loads(text)
+        return json.loads(text, object_hook=each_object)
     except RecursionError:
         raise InvalidRequest(f"{what} is nested too deeply") from None
     except ValueError as error:
@@ -37,15 +39,32 @@ def decode_body(text: bytes, kind: Any) -> Any:
     return convert_json(load_json(text, "the body"), kind, "the body")
 
 
-def decode_request(text: bytes) -> tuple[InferRequest, list[bytes]]:
+def decode_request(text: bytes, max_metadata_bytes: int) -> tuple[InferRequest, list[bytes]]:
     """Gives each `data` as bytes, and leaves it empty in the request."""
     what = "the request (or its first Inference-Header-Content-Length bytes)"
-    request = convert_json(load_json(text, what), InferRequest, "the request")
+    content = load_json(text, what) if len(text) <= max_metadata_bytes else _load_long(text, what, max_metadata_bytes)
+    request = convert_json(content, InferRequest, "the request")
     inline = [encode_data(tensor) for tensor in request.inputs if tensor.data is not None]
     inputs = tuple(
         tensor if tensor.data is None else msgspec.structs.replace(tensor, data=()) for tensor in request.inputs
     )
     return msgspec.structs.replace(request, inputs=inputs), inline
+
+
+def _load_long(text: bytes, what: str, room: int) -> Any:
+    """What is not data goes back to the event loop as objects, so it has a limit of its own."""
+    too_much = too_long("the JSON apart from its data", room, "max_metadata_bytes")
+
+    def count(fields: dict[str, Any]) -> dict[str, Any]:
+        nonlocal room
+        room -= 2 + sum(len(key) + length_hint(value) for key, value in fields.items() if key != "data")
+        if room < 0:
+            raise too_much
+        return fields
+
+    if b'"data"' not in text:
+        raise too_much
+    return load_json(text, what, count)
 
 
 def encode_data(tensor: InferTensor) -> bytes:

@@ -96,5 +96,5 @@ async def read_graph(exchange: Exchange) -> bytes:
 
 
 async def read_json(service: Service, exchange: Exchange, kind: Any) -> Any:
-    text = await exchange.collect(exchange.body(), "the JSON", "max_json_bytes", exchange.length)
+    text = await exchange.collect(exchange.body(), "the JSON", "max_metadata_bytes", exchange.length)
     return await service.builder.convert(len(text), decode_body, text, kind)

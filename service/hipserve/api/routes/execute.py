@@ -11,7 +11,7 @@ from hipserve.api.execution import Execution
 from hipserve.api.json_tensors import convert_json, load_json
 from hipserve.api.models import Model
 from hipserve.api.multipart import Multipart
-from hipserve.api.reader import Reader
+from hipserve.api.reader import Reader, too_long
 from hipserve.api.routes.common import RAW, Answered, TheDevice, TheExchange, TheOptions, TheService, create_router
 from hipserve.api.service import Service
 from hipserve.errors import InvalidRequest
@@ -81,8 +81,10 @@ def outputs_of(model: Model) -> tuple[RequestedOutput, ...]:
 
 async def read_header(service: Service, exchange: Exchange, inputs: Reader) -> tuple[InferTensor, ...]:
     length = int.from_bytes(await inputs.read(LENGTH_BYTES), "little")
-    if length > service.settings.max_json_bytes:
+    if length >> 32:
         raise InvalidRequest(f"the part `inputs` is not a safetensors file: its header would have {length} bytes")
+    if length > (most := service.settings.max_metadata_bytes):
+        raise too_long("the safetensors header", most, "max_metadata_bytes")
     exchange.hold(length)
     return await service.builder.convert(length, decode_header, await inputs.read(length))
 
