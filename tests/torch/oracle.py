@@ -8,17 +8,23 @@ from torch.utils._pytree import tree_map_only
 from hipserve.torch import Trainer
 
 
-def sgd(model):
+def sgd(model, pace=1):
     optimizer = torch.optim.SGD(model.parameters(), 0.02, momentum=0.9, weight_decay=0.01, nesterov=True)
-    return optimizer, torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.02, total_steps=25)  # it moves momentum too
+    return optimizer, torch.optim.lr_scheduler.OneCycleLR(
+        optimizer, 0.02 * pace, total_steps=25
+    )  # it moves momentum too
 
 
-def adamw(model):
+def adamw(model, pace=1):
     matrices, vectors = ([each for each in model.parameters() if (each.ndim > 1) == wanted] for wanted in (True, False))
-    groups = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0, "lr": 5e-4}]
+    groups = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0, "lr": 5e-4 * pace}]
     # The gradient of a key bias is rounding noise alone, which a tiny epsilon would blow up to full steps.
-    optimizer = torch.optim.AdamW(groups, 1e-3, eps=1e-4, weight_decay=0.1)
+    optimizer = torch.optim.AdamW(groups, 1e-3 * pace, eps=1e-4, weight_decay=0.1)
     return optimizer, torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 25)
+
+
+def nothing(*_):
+    pass
 
 
 def moved(tree, dtype, device="cpu"):
@@ -29,7 +35,9 @@ def call(model, inputs):
     return model(**inputs) if isinstance(inputs, dict) else model(*inputs if isinstance(inputs, tuple) else [inputs])
 
 
-def train_locally(task, optimize, batches, dtype, between, device="cpu", autocast=None, clip_norm=None, accumulate=1):
+def train_locally(
+    task, optimize, batches, dtype, between=nothing, device="cpu", autocast=None, clip_norm=None, accumulate=1
+):
     model, losses = copy.deepcopy(task.model).to(device, dtype), []
     optimizer, scheduler = optimize(model)
     for number, (inputs, target) in enumerate(moved(batches, dtype, device), 1):
@@ -47,7 +55,7 @@ def train_locally(task, optimize, batches, dtype, between, device="cpu", autocas
     return torch.tensor(losses, dtype=torch.float64), moved(model.state_dict(), torch.float64)
 
 
-def train_remotely(client, task, optimize, batches, between, **options):
+def train_remotely(client, task, optimize, batches, between=nothing, **options):
     model, losses = copy.deepcopy(task.model), []
     optimizer, scheduler = optimize(model)
     trainer = Trainer(client, model, optimizer, task.loss, **options)
@@ -67,11 +75,13 @@ def assert_as_close(what, ours, theirs, exact, unit=2**-23):
     assert error <= allowed, f"{what} is off by {error:.3g}, where rounding explains {allowed:.3g}"
 
 
-def assert_follows(client, task, optimize, batches, between=lambda *_: None, peer="cpu", **options):
+def assert_follows(client, task, optimize, batches, between=nothing, peer="cpu", **options):
     trainer, losses, weights = train_remotely(client, task, optimize, batches, between, **options)
     exact_losses, exact = train_locally(task, optimize, batches, torch.float64, between, peer, **options)
     their_losses, theirs = train_locally(task, optimize, batches, torch.float32, between, peer, **options)
     assert_as_close("the loss", losses, their_losses, exact_losses, 2**-12 if options.get("autocast") else 2**-23)
+    gaps = [float((each - exact_losses).abs().max()) for each in (losses, their_losses)]
+    print("largest error of the loss: ours {:.2g}, PyTorch's {:.2g}".format(*gaps))
     for name in exact:
         assert_as_close(name, weights[name], theirs[name], exact[name])
     return trainer

@@ -100,14 +100,16 @@ class Assembly:
 
 
 def _needed(values: Iterable[Value]) -> list[Op]:
-    """In the order in which they were made."""
+    """In the order in which they were made. But counters come last, side by side, where they share a launch."""
     found: set[Op] = set()
     waiting = list(values)
+    counters = {value.op for value in waiting if isinstance(value, Result) and not value.dtype.is_floating_point}
     while waiting:
         if isinstance(value := waiting.pop(), Result) and value.op not in found:
             found.add(value.op)
             waiting += value.op.operands
-    return sorted(found, key=lambda op: op.serial)
+    counters -= {value.op for op in found for value in op.operands if isinstance(value, Result)}
+    return sorted(found, key=lambda op: (op in counters, op.serial))
 
 
 def _port_dims(ops: list[Op], outputs: Iterable[Output]) -> dict[Input | None, Dims]:

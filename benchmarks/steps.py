@@ -1,0 +1,225 @@
+"""Times whole training steps beside PyTorch's and writes the figures as JSON. Times are microseconds.
+
+A step is forward, cross-entropy, backward and SGD with momentum: bfloat16 compute, float32 weights, channels last.
+`ours` and the peers are device time around a graph replay. `from_client` is the wall time of `Trainer.step`.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+import torchvision
+from torch.nn.functional import cross_entropy
+
+import hipserve
+from hipserve.torch import Trainer
+from hipserve.torch.state import layout
+
+SIDES = {"resnet18": 32, "resnet50": 224, "vit_b_16": 224}
+BATCH, RUNS, RATE = 128, 20, 0.01
+RESULTS = Path(__file__).parent / "results"
+
+
+def setup(name, device="cpu"):
+    torch.manual_seed(0)
+    model = torchvision.models.get_model(name)
+    for layer in getattr(model, "heads", ()):
+        layer.reset_parameters()  # it starts as zeros, which would leave no other gradient to check
+    model.to(device, memory_format=torch.channels_last)
+    images = torch.randn(BATCH, 3, SIDES[name], SIDES[name]).to(device, memory_format=torch.channels_last)
+    labels = torch.randint(1000, (BATCH,)).to(device)
+    return model, torch.optim.SGD(model.parameters(), RATE, momentum=0.9), images, labels
+
+
+def microseconds(work):
+    start = time.perf_counter()
+    work()
+    return round((time.perf_counter() - start) * 1e6)
+
+
+def median(measure):
+    return round(statistics.median(measure() for _ in range(RUNS)))
+
+
+class Ours:
+    """A trainer on a service of its own, after its first step."""
+
+    def __init__(self, client, name, knobs):
+        model, optimizer, self.images, self.labels = setup(name)
+        self.trainer = Trainer(client, model, optimizer, cross_entropy, autocast=torch.bfloat16, knobs=knobs)
+        like = layout(self.images.dtype, tuple(self.images.shape), self.images.stride())
+        self.resident = client.upload(self.images, like), client.upload(self.labels)
+        build, posted = client.build, []
+
+        def noting_the_time(*arguments, **options):
+            posted.append(time.perf_counter())
+            return build(*arguments, **options)
+
+        client.build = noting_the_time
+        whole = microseconds(self.step)
+        self.start = round((time.perf_counter() - posted[0]) * 1e6)
+        self.capture = whole - self.start
+
+    def step(self):
+        self.trainer.step(*self.resident)
+
+    def device_time(self):
+        self.trainer.timed = True
+        self.step()
+        self.trainer.timed = False
+        return self.trainer.timings["device"] * 1e6
+
+    def from_client(self):
+        batches = self.trainer.prefetch([(self.images, self.labels)] * (RUNS + 8))
+        for _ in range(6):  # each set of buffers is captured on its second use
+            self.trainer.step(*next(batches))
+        return {
+            "prefetched": median(lambda: microseconds(lambda: self.trainer.step(*next(batches)))),
+            "resident": median(lambda: microseconds(self.step)),
+            "on_the_wire": median(lambda: microseconds(lambda: self.trainer.step(self.images, self.labels))),
+        }
+
+
+def measure_ours(name, folder, knobs):
+    """Leaves the weights after the first step in the folder."""
+    with hipserve.local(cache_dir=folder / "cache") as client:
+        ours = Ours(client, name, knobs)
+        torch.save(ours.trainer.state_dict(), folder / "weights")
+        ours.step()
+        elapsed, (device, *_), (plan,) = median(ours.device_time), client.devices(), ours.trainer.plans
+        return {
+            "time": elapsed,
+            "start": ours.start,
+            "capture": ours.capture,
+            "memory": device.memory_used_bytes + device.memory_idle_bytes,
+            "kernels": sum(len(step.kernels) for step in plan.steps),
+            "from_client": ours.from_client(),
+            "device": device.product,
+        }
+
+
+def measure_warm_start(name, folder):
+    with hipserve.local(cache_dir=folder / "cache") as client:
+        ours = Ours(client, name, {})
+        assert ours.trainer.plans[0].cache == "disk"
+        return ours.start
+
+
+def peer_step(model, optimizer, images, labels):
+    optimizer.zero_grad()
+    with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
+        loss = cross_entropy(model(images), labels)
+    loss.backward()
+    optimizer.step()
+
+
+def measure_peer(name, folder, peer):
+    os.environ |= {"TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"), "TRITON_CACHE_DIR": str(folder / "triton")}
+    torch.backends.cudnn.benchmark = True
+    torch.cuda.set_stream(stream := torch.cuda.Stream())
+    model, *rest = setup(name, "cuda")
+    model = torch.compile(model, dynamic=False) if peer == "compiled" else model
+
+    def step():
+        peer_step(model, *rest)
+        torch.cuda.synchronize()
+
+    start = microseconds(step)
+    step()
+    torch.cuda.reset_peak_memory_stats()
+    step()
+    memory = torch.cuda.max_memory_allocated()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        peer_step(model, *rest)
+
+    def replay():
+        began, ended = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        began.record()
+        graph.replay()
+        ended.record()
+        ended.synchronize()
+        return began.elapsed_time(ended) * 1000
+
+    return {"time": median(replay), "start": start, "memory": memory}
+
+
+def measure_errors(name, folder):
+    """Of the first step's gradients, ours and eager's, relative to float64's."""
+    model, optimizer, images, labels = setup(name, "cuda")
+    before = {key: each.detach().double() for key, each in model.named_parameters()}
+    exact = {key: each.clone().requires_grad_() for key, each in before.items()}
+    buffers = {key: each.double() if each.is_floating_point() else each.clone() for key, each in model.named_buffers()}
+    parts = 1 if buffers else 8  # to save memory, where no statistic spans the batch
+    for x, y in zip(images.double().chunk(parts), labels.chunk(parts), strict=True):
+        (cross_entropy(torch.func.functional_call(model, exact | buffers, x), y) / parts).backward()
+    peer_step(model, optimizer, images, labels)
+
+    def error(after):
+        gaps = [((before[key] - after[key].cuda()) / RATE - each.grad).norm() for key, each in exact.items()]
+        return float(torch.stack(gaps).norm() / torch.stack([each.grad.norm() for each in exact.values()]).norm())
+
+    return round(error(torch.load(folder / "weights")), 4), round(error(model.state_dict()), 4)
+
+
+def apart(function, *arguments):
+    """In a process of its own, so that every start is cold and all memory comes back."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def measure(name, folder, peers, tuned):
+    default = apart(measure_ours, name, folder, {})
+    warm = apart(measure_warm_start, name, folder) if name == "resnet50" else None
+    ours = apart(measure_ours, name, folder, {"global.benchmarking": 1}) if tuned else default
+    theirs = {peer: apart(measure_peer, name, folder, peer) for peer in peers}
+    error, eager_error = apart(measure_errors, name, folder)
+    is_right = error <= 1.5 * eager_error  # a wrong result has no time
+
+    def of_peers(key):
+        return {peer: figures[key] for peer, figures in theirs.items()}
+
+    step = {
+        "name": f"{name}-step",
+        "ours": ours["time"] if is_right else None,
+        "ours_default": default["time"] if is_right else None,
+        "tuned": tuned,
+        "peers": of_peers("time"),
+        "error": error,
+        "eager_error": eager_error,
+        "from_client": ours["from_client"],
+        "kernels": ours["kernels"],
+        "peak_bytes": {"ours": default["memory"], **of_peers("memory")},
+    }
+    cold = {"name": f"{name}-cold", "ours": default["start"], "capture": default["capture"], "peers": of_peers("start")}
+    return ours["device"], [step, cold, *([{"name": f"{name}-warm", "ours": warm, "peers": {}}] if warm else [])]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=SIDES, default=list(SIDES))
+    parser.add_argument("--compiled", nargs="*", choices=SIDES, default=SIDES, help="where torch.compile is a peer")
+    parser.add_argument("--tuned", nargs="*", choices=SIDES, default=SIDES, help="where the tuned plan is timed too")
+    parser.add_argument("--output", type=Path, default=RESULTS / "steps.json")
+    arguments = parser.parse_args()
+    multiprocessing.set_forkserver_preload(["torch._dynamo", "torchvision", "hipserve.torch"])
+    report = {"device": None, "versions": {name: version(name) for name in ("torch", "triton")}, "cases": []}
+    for name in arguments.models:
+        peers = ["eager", *["compiled"] * (name in arguments.compiled)]
+        with tempfile.TemporaryDirectory() as folder:
+            report["device"], cases = measure(name, Path(folder), peers, name in arguments.tuned)
+        print(*map(json.dumps, cases), sep="\n", flush=True)
+        report["cases"] += cases
+        arguments.output.write_text(json.dumps(report, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
