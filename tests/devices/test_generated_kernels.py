@@ -3,6 +3,7 @@
 import pytest
 
 from hipserve.engines.numpy import reference
+from hipserve.graph import DataType, Graph
 from hipserve.verify import compare
 from tests.cases import FAMILIES
 from tests.cases.dag import dag
@@ -25,12 +26,22 @@ SEEDS = {
 }
 
 
+DAGS = (40, 300)
+
+
 def seeded(everywhere, on_a_gpu):
     return [pytest.param(seed, marks=[pytest.mark.gpu] * (seed >= everywhere)) for seed in range(on_a_gpu)]
 
 
-def assert_right(run, graph, inputs, **options):
-    assert not compare(graph, reference(graph, inputs), run(graph, inputs, **options))
+def assert_right(run, graph, inputs):
+    """A kernel may round a virtual half, as the reference does, or keep it in float32. Either is right."""
+    outputs = run(graph, inputs)
+    if compare(graph, reference(graph, inputs), outputs):
+        unrounded = Graph.deserialize(graph.serialize())
+        for tensor in unrounded.tensors:
+            if tensor.virtual and tensor.data_type in (DataType.HALF, DataType.BFLOAT16):
+                tensor.data_type = DataType.FLOAT
+        assert not compare(graph, reference(unrounded, inputs), outputs)
 
 
 @pytest.mark.parametrize(
@@ -41,7 +52,7 @@ def test_single_nodes(run_gpu, family, seed):
     assert_right(run_gpu, *FAMILIES[family](seed))
 
 
-@pytest.mark.parametrize("seed", seeded(40, 300))
+@pytest.mark.parametrize("seed", seeded(*DAGS))
 def test_random_graphs(run_gpu, seed):
     assert_right(run_gpu, *dag(seed))
 

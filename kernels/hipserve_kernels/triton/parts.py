@@ -36,8 +36,8 @@ def philox(seed: tl.tensor, position: tl.tensor, stream: tl.tensor) -> tl.tensor
 def columns(tile: tl.tensor, start: tl.constexpr, width: tl.constexpr) -> tl.tensor:
     """Some of a tile's columns, found by halving it."""
     half: tl.constexpr = tile.shape[1] // 2
-    if width > half:
+    if half < width:
         return tile
     else:
         left, right = tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, half)), (0, 2, 1)))
-        return columns(left if start < half else right, start % half, width)
+        return columns(left, start, width) if half > start else columns(right, -half + start, width)

@@ -44,9 +44,9 @@ class _Scope:
 class Emitter:
     """The body uses `program`, its position in the grid, and the pointers p0, p1, ... to `buffers`."""
 
-    def __init__(self, tiled: Tiled, needs_barrier: bool) -> None:
+    def __init__(self, tiled: Tiled, needs_barrier: bool, backward: bool) -> None:
         grid = self._grid = tiled.grid
-        self._needs_barrier = needs_barrier
+        self._needs_barrier, self._backward = needs_barrier, backward
         self.buffers: dict[Buffer, _Name] = {}
         self._scopes, self._count = [_Scope()], 0
         found = walk(root for store in tiled.stores for root in store.roots)
@@ -211,7 +211,7 @@ class Emitter:
         if atom in self._chunks:
             return self._index(self._chunks[atom])
         if atom is self._program:
-            return self._let(atom, f"program.to({self._kind})")
+            return self._let(atom, f"{atom.size - 1} - " * self._backward + f"program.to({self._kind})")
         axis = "" if self._is_flat else ("[:, None]", "[None, :]")[self._axis[atom]]
         return self._let(atom, f"tl.arange(0, {atom.size}).to({self._kind}){axis}")
 

@@ -18,6 +18,7 @@ from hipserve.target import Target
 _HEADER = "import triton\nimport triton.language as tl\n\nfrom hipserve_kernels.triton import parts\n"
 _MOST_SHARING = 32
 _MOST_POINTERS = 256
+_CACHED_WHOLE = 16 * 2**20  # bytes
 
 
 def pointer_type(buffer: Buffer) -> str:
@@ -31,11 +32,13 @@ def launches(program: Program, is_read_later: Callable[[Slot], bool]) -> list[La
 
     statements = inline(prune(program.statements, escapes), escapes)
     bundles: list[list[_Part] | Launch] = []
+    touched: set[Slot | Check] = set()
     for kernel in Scheduler(statements, escapes, program.target, program.style):
         if isinstance(kernel, Launch):
             bundles.append(kernel)
             continue
-        part = _Part(kernel, program.target)
+        part = _Part(kernel, program.target, touched)
+        touched |= part.read | part.written
         if bundles and isinstance(bundles[-1], list) and part.can_join(bundles[-1]):
             bundles[-1].append(part)
         else:
@@ -44,7 +47,7 @@ def launches(program: Program, is_read_later: Callable[[Slot], bool]) -> list[La
 
 
 class _Part:
-    def __init__(self, tiled: Tiled, target: Target) -> None:
+    def __init__(self, tiled: Tiled, target: Target, touched: set[Slot | Check]) -> None:
         self.grid, self.target = tiled.grid, target
         self.threads = self.grid.warps * target.warp_size
         self.is_product = self.grid.depth.lane.size > 1
@@ -70,7 +73,11 @@ class _Part:
             for store in tiled.stores
             if store.target.slot in shared
         ]
-        emitter = Emitter(tiled, needs_barrier=any(size < self.threads for size in tiles))
+        # What the last kernel touched last is still in the cache.
+        warm = [slot for slot in self.read & touched if isinstance(slot, Slot) and slot.nbytes > _CACHED_WHOLE]
+        emitter = Emitter(
+            tiled, needs_barrier=any(size < self.threads for size in tiles), backward=bool(warm) and not self.is_product
+        )
         self.body, self.buffers = emitter.body, list(emitter.buffers)
 
     def can_join(self, bundle: Sequence[_Part]) -> bool:

@@ -21,6 +21,7 @@ from hipserve.engines.fusion.expr import (
     maximum,
     minimum,
     rewrite,
+    walk,
     where,
     width,
 )
@@ -38,6 +39,7 @@ COMBINE: dict[str, Callable[[Expr, Expr], Expr]] = {
     "minimum": minimum,
 }
 _MOST_UNROLLED_TAPS = 49
+_MOST_UNROLLED_OPS = 6000
 Coordinates = Sequence[Index]
 
 
@@ -119,9 +121,11 @@ class Program:
         slot = Slot(math.prod(dims) * data_type.bits // 8)
         return Operand(slot, data_type, tuple(dims), dense(dims, like))
 
-    def keep(self, value: Expr, at: Coordinates) -> Expr:
+    def keep(self, value: Expr, at: Coordinates, is_pinned: bool = False) -> Expr:
         """Compute the value once for each point of `at`, however often it is used."""
-        return self.assign(Statement(Store(self.buffer(value.kind, at), position(at), value), variables(at)))
+        return self.assign(
+            Statement(Store(self.buffer(value.kind, at), position(at), value), variables(at), is_pinned=is_pinned)
+        )
 
     def reduce(self, how: str, value: Expr, at: Coordinates, over: Coordinates) -> Expr:
         """For each point of `at` that is not in `over`."""
@@ -165,8 +169,13 @@ class Program:
         self.write(copy, at, self.read(source, at)).is_pinned = True
         return copy
 
-    def share_loads(self, statement: Statement, at: Coordinates, window: Sequence[int], stride: Sequence[int]) -> None:
-        """Let a thread compute neighbours whose windows overlap, but not along the axis that lanes run over."""
+    def share_loads(
+        self, statement: Statement, at: Coordinates, window: Sequence[int], stride: Sequence[int], work: int = 1
+    ) -> None:
+        """Let a thread compute neighbours whose windows overlap, but not along the axis that lanes run over.
+
+        `work` says how many times larger the kernel is than this statement.
+        """
         innermost = min(statement.axes, key=statement.store.address.stride, default=None)
         if math.prod(window) > _MOST_UNROLLED_TAPS:
             return
@@ -176,7 +185,9 @@ class Program:
             sorted((var for var in overlapping if var is not innermost), key=lambda var: var.size),
             self.style.unroll,
         )
-        budget *= 1 if statement.vectorized else 4
+        # Unrolling must leave threads enough for the device, and code that compiles quickly.
+        budget = min(budget * (1 if statement.vectorized else 4), statement.size // (1024 * self.target.processors))
+        budget = max(min(budget, _MOST_UNROLLED_OPS // (len(walk([statement.store.value])) * work)), 1)
         statement.unroll = dict.fromkeys(statement.axes, 1)
         for position, var in enumerate(candidates):
             share = min(int(budget ** (1 / (len(candidates) - position)) * 1.2), budget)

@@ -77,7 +77,7 @@ class Statement:
     product: Product | None = None
     unroll: dict[Var, int] = field(default_factory=dict)  # neighbours that one thread computes, to share their loads
     vectorized: bool = True  # false where windows slide along the lanes, so that loads are not aligned
-    is_pinned: bool = False  # a copy made for its layout, which inlining would undo
+    is_pinned: bool = False  # never inlined
     after: tuple[Statement, ...] = ()  # earlier writers of the same elements
 
     @property

@@ -94,7 +94,8 @@ def batchnorm_backward(program: Program, node: graph.BatchnormBackward) -> None:
     program.write_along(node.dbias, channel, dbias)
     program.write_along(node.dscale, channel, moment * inverse)
     shift, slope = groups.average(dbias), groups.average(moment * inverse * inverse)
-    gain = program.keep(groups.read(node.scale, channel) * inverse, channel)
+    # Pinned, so that the kernel that finishes dscale is the last to read the scale and may update it in place.
+    gain = program.keep(groups.read(node.scale, channel) * inverse, channel, is_pinned=True)
     program.write(node.dx, groups.at, (dy - shift - centred * slope) * gain)
 
 

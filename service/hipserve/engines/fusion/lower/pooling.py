@@ -47,7 +47,7 @@ def forward(program: Program, node: ResampleFwd) -> None:
     ):
         lowest = -formats.largest(DataType.DOUBLE if x.kind == FLOAT64 else DataType.FLOAT)
         y = where(_covered(node, at[2:], image) > 0, best, lowest)
-    program.share_loads(program.write(node.y, at, y), at[2:], node.window, node.stride)
+    program.share_loads(program.write(node.y, at, y), at[2:], node.window, node.stride, 12 if node.index else 1)
     if node.index:
         # The first tap that equals the maximum. Its position follows from its number.
         wins, count = x.eq(best) | x.ne(x), math.prod(node.window)

@@ -1,0 +1,68 @@
+"""Generated kernels through Triton's real AMD compiler. `compile_kernel` refuses one that exceeds shared memory."""
+
+import re
+
+import pytest
+
+from benchmarks.kernels import contraction, memory  # noqa: F401  (they register their cases)
+from benchmarks.kernels.case import FAMILIES as BENCHMARKS
+from benchmarks.kernels.case import build
+from hipserve.engines.toolchain import assembly, compile_kernel
+from hipserve.graph import Graph
+from hipserve.planner import Options, draft
+from hipserve.target import TARGETS, Target
+from hipserve.verify import suite
+from tests.cases import FAMILIES
+from tests.cases.dag import dag
+from tests.devices.test_generated_kernels import DAGS, SEEDS
+
+AMD = [name for name, target in TARGETS.items() if target.backend == "hip"]
+
+
+def sources(graph, target, **knobs):
+    return list(draft(graph, Target.named(target), Options(knobs=knobs)).sources.values())
+
+
+def assert_compiles(graph, target):
+    for source in sources(graph, target):
+        assert compile_kernel(source, Target.named(target)).shared_bytes <= Target.named(target).shared_bytes
+
+
+def product_assembly(graph, target, **knobs):
+    (source,) = [source for source in sources(graph, target, **knobs) if source.name == "product"]
+    return assembly(source, Target.named(target))
+
+
+@pytest.mark.parametrize("target", AMD)
+@pytest.mark.parametrize("name", [name for name in suite() if "sdpa" not in name and "attention" not in name])
+def test_every_node_type_compiles(name, target):
+    assert_compiles(suite()[name], target)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("target", AMD)
+@pytest.mark.parametrize("family", [*SEEDS, "dag"])
+def test_every_seeded_graph_compiles(family, target):
+    for seed in range(SEEDS.get(family, DAGS)[0]):
+        assert_compiles(FAMILIES.get(family, dag)(seed)[0], target)
+
+
+@pytest.mark.parametrize("name", [name for name, family in BENCHMARKS.items() if family in ("memory", "contraction")])
+def test_the_benchmarks_kernels_spill_nothing_on_gfx942(name):
+    binaries = [compile_kernel(source, Target.named("gfx942")) for source in sources(build(name).graph, "gfx942")]
+    assert [binary.spilled_bytes for binary in binaries] == [0] * len(binaries)
+
+
+@pytest.mark.parametrize("target", AMD)
+@pytest.mark.parametrize("name", ["matmul-bias-gelu", "conv3x3-dgrad", "conv3x3-wgrad", "moe"])
+def test_products_use_matrix_instructions_and_vector_loads(name, target):
+    text = product_assembly(build(name).graph, target)
+    assert re.search("v_mfma" if target.startswith("gfx9") else "v_wmma", text)
+    assert re.search(r"(global|buffer)_load_(lds_)?(dwordx4|b128)", text)
+
+
+def test_float32_products_are_ieee_on_gfx942_unless_asked():
+    graph = Graph(io_data_type="float32")
+    graph.matmul(graph.tensor("a", (256, 256)), graph.tensor("b", (256, 256))).set_output()
+    assert "xf32" not in product_assembly(graph.validate(), "gfx942")
+    assert "xf32" in product_assembly(graph, "gfx942", allow_tf32=1)
