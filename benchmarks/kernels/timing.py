@@ -2,6 +2,7 @@
 
 import functools
 import statistics
+import time
 
 import torch
 
@@ -10,6 +11,7 @@ from hipserve.runtime import Handle, find_devices, open_device
 from hipserve.worker.executor import Executor
 
 RUNS = 20
+REST = 0.1  # seconds, so that no timing inherits the clock that the last one throttled
 TORCH_NAMES = {DataType.FP8_E8M0: "uint8"}
 
 torch.backends.cudnn.benchmark = True
@@ -48,6 +50,8 @@ class Gpu:
     def time(self, replay, runs=RUNS):
         """Median microseconds between device events. Reading a large buffer first leaves the cache cold and clean."""
         pairs = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(runs)]
+        torch.cuda.synchronize()
+        time.sleep(REST)
         for start, end in pairs:
             self._cache.sum()
             start.record()
@@ -75,10 +79,10 @@ class Gpu:
         binding = loaded.bind({position: memory[port.name].data_ptr() for position, port in enumerate(plan.ports)})
         replay = functools.partial(binding.enqueue, self.handle, workspace.data_ptr(), ())
         replay(), replay()
-        time = self.time(replay, runs)
+        microseconds = self.time(replay, runs)
         loaded.finish(self.handle)
         loaded.unload()
-        return time, max(map(relative_error, outputs, expected))
+        return microseconds, max(map(relative_error, outputs, expected))
 
     @functools.cached_property
     def bandwidth(self):

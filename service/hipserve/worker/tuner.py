@@ -2,12 +2,11 @@
 
 import statistics
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 import ml_dtypes
 import numpy as np
 
-from hipserve.errors import InvalidRequest
 from hipserve.planner.plan import Plan, Port, Trial
 from hipserve.runtime import Device, Handle
 from hipserve.target import Binary
@@ -27,56 +26,48 @@ def choose(device: Device, trial: Trial, binaries: Mapping[str, Binary]) -> int:
 
 def measure(device: Device, trial: Trial, binaries: Mapping[str, Binary]) -> dict[int, float]:
     """The seconds of each candidate that compiled and whose outputs agree with the first one's."""
-    with _Bench(device, trial) as bench:
+    with ExitStack() as cleanup:
+        bench = _Bench(device, trial, cleanup)
         plans = {choice: plan for choice, plan in enumerate(trial.candidates) if plan.kernels <= binaries.keys()}
-        runs = {choice: bench.run(plan, binaries) for choice, plan in plans.items()}
-    _, expected = runs[0]
-    return {choice: time for choice, (time, outputs) in runs.items() if all(map(_agree, expected, outputs))}
+        loaded = {choice: bench.load(plan, binaries) for choice, plan in plans.items()}
+        outputs = {choice: bench.outputs(binding) for choice, binding in loaded.items()}
+        right = [choice for choice in loaded if all(map(_agree, outputs[0], outputs[choice]))]
+        # In turns, so that a clock that drifts under load favours none. The first turn captures them.
+        turns = [{choice: bench.time(loaded[choice]) for choice in right} for _ in range(_RUNS + 1)][1:]
+    return {choice: statistics.median(turn[choice] for turn in turns) for choice in right}
 
 
-class _Bench(ExitStack):
-    def __init__(self, device: Device, trial: Trial) -> None:
-        super().__init__()
-        self._device, self._trial, self._executor = device, trial, Executor(device)
-
-    def __enter__(self) -> "_Bench":
-        with ExitStack() as undo:
-            undo.push(self)
-            self._prepare()
-            undo.pop_all()
-        return self
-
-    def _prepare(self) -> None:
-        device, first = self._device, self._trial.candidates[0]
-        self._handle = Handle(device)
-        self.callback(self._handle.close)
+class _Bench:
+    def __init__(self, device: Device, trial: Trial, cleanup: ExitStack) -> None:
+        self._device, self._cleanup, self._executor, self._handle = device, cleanup, Executor(device), Handle(device)
+        cleanup.callback(self._handle.close)
         self._events = device.create_event(), device.create_event()
         for event in self._events:
-            self.callback(device.destroy_event, event)
+            cleanup.callback(device.destroy_event, event)
+        first, random = trial.candidates[0], np.random.default_rng(0)
         self._addresses = [self._allocate(port.nbytes) for port in first.ports]
-        self._workspace = self._allocate(max(plan.workspace_bytes for plan in self._trial.candidates))
+        self._workspace = self._allocate(max(plan.workspace_bytes for plan in trial.candidates))
         self._cache = self._allocate(_CACHE_BYTES)
-        random = np.random.default_rng(0)
         for port, address in zip(first.inputs, self._addresses, strict=False):
             if port.data_type.is_float:  # integers stay zero, which is a valid index
                 pattern = random.uniform(-1, 1, min(_PATTERN, port.nbytes)).astype(port.data_type.numpy)
                 self._repeat(pattern, address, port.nbytes)
 
-    def run(self, plan: Plan, binaries: Mapping[str, Binary]) -> tuple[float, list[np.ndarray]]:
+    def load(self, plan: Plan, binaries: Mapping[str, Binary]) -> Binding:
+        """Made-up indices may fail a check. Nobody looks: the handle's status words end with it."""
         loaded = self._executor.load(plan, binaries)
-        try:
-            outputs = list(zip(plan.outputs, self._addresses[len(plan.inputs) :], strict=True))
-            for port, address in outputs:
-                self._device.fill(address, 0xFF, port.nbytes, self._handle.stream)
-            binding = loaded.bind(dict(enumerate(self._addresses)))
-            times = [self._time(binding) for _ in range(_RUNS + 2)][2:]  # a launch and a capture come first
-            return statistics.median(times), [self._sample(port, address) for port, address in outputs]
-        finally:
-            with suppress(InvalidRequest):  # made-up indices may fail a check
-                loaded.finish(self._handle)
-            loaded.unload()
+        self._cleanup.callback(loaded.unload)
+        return loaded.bind(dict(enumerate(self._addresses)))
 
-    def _time(self, binding: Binding) -> float:
+    def outputs(self, binding: Binding) -> list[np.ndarray]:
+        plan = binding.loaded.plan
+        outputs = list(zip(plan.outputs, self._addresses[len(plan.inputs) :], strict=True))
+        for port, address in outputs:
+            self._device.fill(address, 0xFF, port.nbytes, self._handle.stream)
+        self.time(binding)
+        return [self._sample(port, address) for port, address in outputs]
+
+    def time(self, binding: Binding) -> float:
         device, stream, (start, end) = self._device, self._handle.stream, self._events
         device.fill(self._cache, 0, _CACHE_BYTES, stream)
         device.record(start, stream)
@@ -87,7 +78,7 @@ class _Bench(ExitStack):
 
     def _allocate(self, nbytes: int) -> int:
         address = self._device.allocate(nbytes)
-        self.callback(self._device.free, address)
+        self._cleanup.callback(self._device.free, address)
         self._device.fill(address, 0, nbytes, self._handle.stream)
         return address
 
