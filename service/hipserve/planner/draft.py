@@ -29,7 +29,7 @@ def draft(graph: Graph, target: Target, options: Options | None = None, choices:
     options = normalize(options or Options())
     context = EngineManager.default().context(graph, target, options.engine, options.knobs)
     flow = context.flow
-    ways, trials, sources = [], {}, {}
+    ways, trials, sources = [], {}, dict[str, Source]()
     for claim in context.claims:
         choice = 0
         if len(claim.candidates) > 1:
@@ -61,7 +61,7 @@ def _assemble(
             tensor.strides,
             tensor.nbytes,
             tensor.alignment,
-            relayout and linker.call(relayout),
+            linker.call(relayout) if relayout else None,
             tensor.ragged_offset is not None,
             tuple(regions[slot] for slot in in_place.get(tensor, ())),
         )
@@ -87,7 +87,7 @@ def _relayout(tensor: Tensor, is_input: bool, staged: Slot, flow: Dataflow) -> L
     in_order = all(extent == 1 or stride == wanted for extent, stride, wanted in extents)
     if in_order and tensor.data_type.bits >= 8 and not tensor.ragged_offset:
         return None
-    ragged = tensor.ragged_offset and (flow.operand(tensor.ragged_offset), tensor.ragged_offset_multiplier)
+    ragged = (flow.operand(tensor.ragged_offset), tensor.ragged_offset_multiplier) if tensor.ragged_offset else None
     check = Check(f"the ragged offsets of {tensor} must not decrease, and must lie within its memory")
     if flow.target.backend == "cpu":
         return numpy_engine.relayout(flow.operand(tensor), is_input, staged, ragged, check)

@@ -25,7 +25,7 @@ def trial(claim: Claim, flow: Dataflow) -> tuple[Trial, dict[str, Source]]:
         elif slot in used and flow.escapes(slot, nodes):
             outputs.setdefault(slot, port)
     regions = {slot: region for region, slot in enumerate([*inputs, *outputs])}
-    plans, sources = [], {}
+    plans, sources = [], dict[str, Source]()
     for way in claim.candidates:
         linker = Linker(way, regions)
         step = Step(claim.engine.name, (), (), tuple(map(linker.call, way)), 0)

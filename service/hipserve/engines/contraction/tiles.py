@@ -110,7 +110,7 @@ def machine(target: Target) -> Machine:
 
 def ranked(problem: Problem, target: Target) -> list[Tiles]:
     """Fastest first, by the model. Each shape comes with its two best numbers of splits."""
-    model, estimates = machine(target), {}
+    model, estimates = machine(target), dict[Tiles, float]()
     for shape in model.shapes:
         tiles = _fitted(shape.tiles, problem)
         if not problem.on_matrix_cores and tiles.rows * tiles.columns > 64 * tiles.warps * target.warp_size:

@@ -14,10 +14,9 @@ from hipserve.engines.fusion.statement import Store
 from hipserve.engines.fusion.tiling import Tiled
 from hipserve.engines.index import Atom, Digit, Index, Lookup, Var, unflatten
 
-_OPERATORS = {
-    **{"add": "+", "sub": "-", "mul": "*", "div": "/", "quotient": "//", "remainder": "%", "and": "&", "or": "|"},
-    **{"shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "==", "ne": "!=", "below": "<", "at_least": ">="},
-}
+_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "quotient": "//", "remainder": "%"}
+_OPERATORS |= {"and": "&", "or": "|", "shl": "<<", "shr": ">>"}
+_OPERATORS |= {"lt": "<", "le": "<=", "eq": "==", "ne": "!=", "below": "<", "at_least": ">="}
 _FORMS = {op: f"{{}} {symbol} {{}}" for op, symbol in _OPERATORS.items()} | {
     "cast": "{}.to(tl.{kind})",
     "soften": "{}.to(tl.{kind})",

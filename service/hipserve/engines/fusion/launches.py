@@ -95,7 +95,7 @@ def _launch(parts: Sequence[_Part]) -> Launch:
     buffers = {
         buffer: f"p{n}" for n, buffer in enumerate(dict.fromkeys(each for part in parts for each in part.buffers))
     }
-    first, helpers, body, start = parts[0], {}, "", 0
+    first, helpers, body, start = parts[0], dict[str, str](), "", 0
     for part in parts if len(parts) > 1 else ():
         parameters = ", ".join(f"p{n}" for n in range(len(part.buffers)))
         helper = helpers.setdefault(f"(program, {parameters}):\n{part.body}", f"part{len(helpers)}")

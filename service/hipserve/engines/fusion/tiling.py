@@ -95,7 +95,8 @@ class _Tiler:
     def _choose_grid(self, stores: list[Store]) -> Grid:
         kernel = self._kernel
         if kernel.product:
-            return grids.product(*(var.size for var in kernel.domain), self._depths[0].size, kernel.product.tiles)
+            batch, rows, columns = (var.size for var in kernel.domain)
+            return grids.product(batch, rows, columns, self._depths[0].size, kernel.product.tiles)
         found = walk(root for store in stores for root in store.roots)
         if kernel.shape:
             reads_twice = any(

@@ -37,7 +37,7 @@ def unusable_tensor(node: graph.Node) -> str | None:
     for tensor in node.inputs + node.outputs:
         if tensor.ragged_offset:
             return f"{tensor} is ragged"
-        if tensor.data_type.bits < 8 and not tensor.virtual:
-            if not packing.can_pack(Operand(Slot(0), tensor.data_type, tensor.dims, tensor.strides)):
-                return f"{tensor} is packed and its axes interleave; each stride must span the smaller ones"
+        operand = Operand(Slot(0), tensor.data_type, tensor.dims, tensor.strides)
+        if tensor.data_type.bits < 8 and not tensor.virtual and not packing.can_pack(operand):
+            return f"{tensor} is packed and its axes interleave; each stride must span the smaller ones"
     return None

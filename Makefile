@@ -1,0 +1,50 @@
+PYTHON ?= python3
+BIN := .venv/bin
+TOOLS := $(CURDIR)/.tools
+# The GPU libraries that this machine can use.
+EXTRAS := $(if $(wildcard /dev/kfd),[rocm],$(if $(wildcard /dev/nvidiactl),[cuda]))
+PYTEST := PATH="$(CURDIR)/$(BIN):$$PATH:$(TOOLS)/bin" HIPSERVE_TEST_ROCM="$${HIPSERVE_TEST_ROCM:-$(TOOLS)}" \
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest
+
+.PHONY: demo test test-exhaustive fuzz lint generate
+
+demo: .venv/runs
+	$(BIN)/python examples/demo.py
+
+test: .venv/develops .venv/has-tools
+	$(PYTEST) -q -n auto --maxprocesses 8 --dist worksteal
+
+# Whole grids of cases, soaks, and installs into fresh environments. It takes about an hour.
+test-exhaustive: .venv/develops .venv/has-tools
+	$(PYTEST) -q -m exhaustive
+
+fuzz: .venv/develops
+	HIPSERVE_FUZZ_CASES=1000000 $(PYTEST) -q --timeout 0 -k fuzz
+
+lint: .venv/develops
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+generate: .venv/develops .venv/has-tools
+	PATH="$$PATH:$(TOOLS)/bin" $(BIN)/python schemas/generate.py
+	$(BIN)/python docs/generate_ops.py
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/runs: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.$(EXTRAS)'
+	touch $@
+
+.venv/develops: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+# Programs that some tests run. Without micromamba those tests say so and skip, except in CI.
+.venv/has-tools: tests/tools.txt | $(BIN)/pip
+ifneq ($(shell command -v micromamba),)
+	micromamba create --yes --quiet --prefix $(TOOLS) --channel conda-forge --override-channels --file tests/tools.txt
+	touch $@
+endif
