@@ -88,4 +88,17 @@ def gpt2(dropout=0.0, length=8, **sizes):
     return Task(GPT2LMHeadModel(config).train(), padded_text(length, config.vocab_size), own_loss)
 
 
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.lstm, self.norm = nn.Embedding(9, 4), nn.LSTM(4, 5, batch_first=True), nn.RMSNorm(5)
+
+    def forward(self, tokens):
+        return self.norm(self.lstm(self.embedding(tokens))[0][:, -1])
+
+
+def recurrent():
+    return Task(Recurrent(), lambda size: (torch.randint(9, (size, 3)), torch.randint(5, (size,))))
+
+
 FAMILIES = {"mlp": mlp, "resnet": resnet, "vit": vit, "gpt2": gpt2}

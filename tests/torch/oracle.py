@@ -80,6 +80,8 @@ def assert_follows(client, task, optimize, batches, between=nothing, peer="cpu",
     exact_losses, exact = train_locally(task, optimize, batches, torch.float64, between, peer, **options)
     their_losses, theirs = train_locally(task, optimize, batches, torch.float32, between, peer, **options)
     assert_as_close("the loss", losses, their_losses, exact_losses, 2**-12 if options.get("autocast") else 2**-23)
+    if not options.get("autocast"):  # later losses of a deep network drift apart in PyTorch itself
+        torch.testing.assert_close(losses[0], exact_losses[0], rtol=1e-5, atol=0)
     gaps = [float((each - exact_losses).abs().max()) for each in (losses, their_losses)]
     print("largest error of the loss: ours {:.2g}, PyTorch's {:.2g}".format(*gaps))
     for name in exact:

@@ -66,7 +66,10 @@ CASES = {
     "views": (lambda x: x.permute(0, 2, 3, 1).reshape(14, 24)[1::3, 2:9].t().contiguous().view(-1)[4:], IMAGE),
     "joins": (lambda x: torch.cat([x.new_empty(0), *x.split([2, 4], 1)[::-1], torch.stack(x.unbind(0))], 1), ROWS),
     "moves": (
-        lambda x: x.flip(0, 1).roll(2, 1).repeat(2, 1).tril(1) + x[:, :1].expand(-1, 6).repeat_interleave(2, 0),
+        lambda x: (
+            x.flip(0, 1).roll((2, -1), (1, 0)).roll(3).repeat(2, 1).tril(1)
+            + x[:, :1].expand(-1, 6).repeat_interleave(2, 0)
+        ),
         ROWS,
     ),
     "padding": (lambda x: F.pad(F.pad(x, (1, -2, 0, 3), value=2), (2, 1, 1, 0), "reflect"), IMAGE),
@@ -107,7 +110,8 @@ CASES = {
         IMAGE,
     ),
     "average-pool": (lambda x: F.avg_pool2d(x, 3, 2, 1).sum() + F.avg_pool2d(x, 2, ceil_mode=True), IMAGE),
-    "adaptive-pool": (lambda x: F.adaptive_avg_pool2d(x, (3, 2)) + F.adaptive_avg_pool2d(x, 1), IMAGE),
+    "adaptive-pool": (lambda x: F.adaptive_avg_pool2d(x, (7, 2)) + F.adaptive_max_pool2d(x, (1, 2)), IMAGE),
+    "uneven-pool": (lambda x: F.adaptive_avg_pool2d(x, (3, 8)), IMAGE),
     "nearest": (
         lambda x: F.interpolate(x, scale_factor=2).sum(3, True) + F.interpolate(x, (14, 4), mode="nearest-exact"),
         IMAGE,
@@ -129,6 +133,8 @@ CASES = {
         IMAGE,
         (6,),
     ),
+    "weight-norm": (lambda v, g: torch._weight_norm(v, g), ROWS, (4, 1)),
+    "rms-norm": (lambda x: F.rms_norm(x * 1e-8, (7, 6)), IMAGE),
     "group-norms": (lambda x, w: F.group_norm(x, 2, w, w) * F.instance_norm(x, weight=w), IMAGE, (4,)),
     "attention": (lambda q, k: attend(q, k, k, is_causal=True, scale=0.25, enable_gqa=True), HEADS, (2, 2, 6, 3)),
     "attention-bias": (lambda q, bias: attend(q, q, q, attn_mask=bias.expand(2, 4, 5, 5)), HEADS, (4, 1, 5)),
@@ -148,7 +154,6 @@ LAYERS = {
         lambda: nn.TransformerDecoderLayer(3, 1, 4, 0.0, batch_first=True),
         lambda layer, x: layer(x, x * 2, nn.Transformer.generate_square_subsequent_mask(x.shape[1], dtype=x.dtype)),
     ),
-    "weight-norm": (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(3, 2)), lambda layer, x: layer(x)),
 }
 
 

@@ -1,5 +1,7 @@
 """What cannot be lowered is an error before the first step, which names it and its module."""
 
+import random
+
 import pytest
 import torch
 from torch import nn
@@ -98,3 +100,19 @@ def test_a_loss_or_a_batch_that_cannot(client, loss, inputs, message):
     model = models.mlp().model
     with pytest.raises((UnsupportedGraph, InvalidRequest), match=message):
         Trainer(client, model, torch.optim.SGD(model.parameters()), loss).step(inputs)
+
+
+def test_a_loader_that_reuses_its_tensors_is_refused(client):
+    task = models.mlp()
+    trainer, (inputs, target) = (
+        Trainer(client, task.model, torch.optim.SGD(task.model.parameters()), task.loss),
+        task.batch(4),
+    )
+    with pytest.raises(InvalidRequest, match="writes each batch over the one before"):
+        next(trainer.prefetch((inputs.normal_(), target) for _ in range(2)))
+
+
+def test_randomness_of_the_host_is_warned_of(client):
+    task = models.mlp(Custom(lambda _, x: x * random.random()))
+    with pytest.warns(UserWarning, match="drew from `random`"):
+        Trainer(client, task.model, torch.optim.SGD(task.model.parameters()), task.loss).step(*task.batch(4))

@@ -60,6 +60,12 @@ def test_clipping_and_accumulation(client, options):
     assert_follows(client, task, sgd, batches_of(task, 9, 8), **options)
 
 
+def test_a_recurrent_model_is_unrolled(client):
+    task = models.recurrent()
+    (plan,) = assert_follows(client, task, sgd, batches_of(task, 3)).plans
+    assert {"rmsnorm", "rmsnorm_backward"} <= set(ops(plan))
+
+
 def test_a_smaller_last_batch_builds_a_plan_on_the_same_state(client):
     task = models.resnet()
     trainer = assert_follows(client, task, sgd, [task.batch(size) for size in (6, 6, 3, 6, 6, 3)])

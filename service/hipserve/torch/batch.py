@@ -1,6 +1,6 @@
 """The arguments of a call: what about them decides the plan, and how their tensors travel."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -36,7 +36,7 @@ class _Placed(tuple[torch.dtype, Dims, Dims]):
     """The type, dims and strides of a tensor argument."""
 
 
-def _describe(leaf: Any) -> Hashable:
+def _describe(leaf: Any) -> tuple[Any, ...]:
     if isinstance(leaf, torch.Tensor):
         dims, is_plain = tuple(leaf.shape), leaf.is_contiguous() or not is_dense(leaf.shape, leaf.stride())
         if 0 in dims:

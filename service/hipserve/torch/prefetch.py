@@ -9,6 +9,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from hipserve.client import Buffer
+from hipserve.errors import InvalidRequest
 from hipserve.torch.batch import in_memory_order
 from hipserve.torch.state import State
 
@@ -39,7 +40,10 @@ class Prefetcher:
             current: tuple[Any, Future[Staged]] | None = next(uploads, None)
             try:
                 while current:
+                    versions = [tensor._version for tensor in _tensors(current[0])]
                     following = next(uploads, None)
+                    if versions != [tensor._version for tensor in _tensors(current[0])]:
+                        raise InvalidRequest("the loader writes each batch over the one before; have it yield clones")
                     self._current = current[1].result()
                     yield current[0]
                     current = following

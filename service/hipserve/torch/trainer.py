@@ -54,6 +54,9 @@ class Trainer:
         rules(optimizer)
         self._remote = Remote(client, model, autocast, seed, device, knobs)
         self._state, self._loss_fn, self._accumulate = self._remote.state, loss_fn, accumulate
+        self._names = _resident_names(model, self._remote.weights)
+        unlisted = self._remote.weights.keys() - self._names.values()  # a step may write these buffers too
+        self._saved_names = self._names | {f".buffer.{name}": name for name in unlisted}
         self._updater = Updater(optimizer, self._remote.weights, clip_norm)
         self._updater.adopt(self._state)
         self._forward, self._prefetcher = Compiled(self._remote), Prefetcher(self._state)
@@ -107,7 +110,7 @@ class Trainer:
     def state_dict(self) -> dict[str, torch.Tensor]:
         """The model's, as trained so far."""
         self._settle()
-        return {name: self._state.read(resident) for name, resident in self._names().items()}
+        return {name: self._state.read(resident) for name, resident in self._names.items()}
 
     def sync_to(self, model: torch.nn.Module) -> None:
         """Copies the trained weights and buffers into this model, or into another of its shape."""
@@ -120,7 +123,7 @@ class Trainer:
         self._settle()
         updater, weights = self._updater, self._remote.weights
         slots = [tuple(name.split(".", 3)[2:]) for name in self._state.inputs if name not in weights]
-        tensors = {name: self._state.read(resident) for name, resident in self._saved_names().items()}
+        tensors = {name: self._state.read(resident) for name, resident in self._saved_names.items()}
         tensors |= {slot_name(*slot): self._state.read(slot_name(*slot)) for slot in slots}
         groups = [
             group | {"params": names}
@@ -141,7 +144,7 @@ class Trainer:
     def load(self, path: checkpoint.FilePath) -> None:
         """Also after a failed step or a restart of the service. A file that is refused changes nothing."""
         tensors, progress = checkpoint.read(path)
-        state, updater, names = self._state, self._updater, self._saved_names()
+        state, updater, names = self._state, self._updater, self._saved_names
         slots = {slot_name(*slot): tensors.pop(slot_name(*slot)) for slot in progress.slots}
         what = f"the checkpoint {path}"
         checkpoint.check_fit(what, tensors, {name: state.inputs[resident] for name, resident in names.items()})
@@ -151,7 +154,7 @@ class Trainer:
         self._failure, self._unanswered = "loading a checkpoint was cut short", None
         weights = {name: state.inputs[name] for name in self._remote.weights}
         state.free()
-        state.inputs, self._built = {}, {}
+        state.inputs, self._built = dict(weights), {}
         self._prefetcher.forget()
         for program in self._forward.programs:
             program.unbind()
@@ -162,17 +165,6 @@ class Trainer:
             group |= {key: tuple(each) if key == "betas" else each for key, each in saved.items() if key != "params"}
         updater.counts, updater.pending = defaultdict(int, progress.counts), frozenset(progress.pending)
         self.steps, self._remote.seed, self._failure = progress.steps, progress.seed, None
-
-    def _names(self) -> dict[str, str]:
-        """For each name of the `state_dict`, that of the resident tensor: they differ where weights are tied."""
-        resident = {id(tensor): name for name, tensor in self._remote.weights.items()}
-        entries = self._remote.model.state_dict(keep_vars=True).items()
-        return {name: resident[id(tensor)] for name, tensor in entries if id(tensor) in resident}
-
-    def _saved_names(self) -> dict[str, str]:
-        """With the buffers that are not persistent, as a step may write those too."""
-        names = self._names()
-        return names | {f".buffer.{name}": name for name in self._remote.weights.keys() - names.values()}
 
     def _groups(self) -> list[list[str]]:
         members, groups = self._updater.members(), range(len(self._updater.optimizer.param_groups))
@@ -237,6 +229,13 @@ class Trainer:
             self._send(self._unanswered)
         if self._failure:
             raise InvalidRequest(f"the state may be half written, because {self._failure}; load a checkpoint")
+
+
+def _resident_names(model: torch.nn.Module, weights: Mapping[str, torch.Tensor]) -> dict[str, str]:
+    """For each name of the `state_dict`, that of the resident tensor: they differ where weights are tied."""
+    resident = {id(tensor): name for name, tensor in weights.items()}
+    entries = model.state_dict(keep_vars=True).items()
+    return {name: resident[id(tensor)] for name, tensor in entries if id(tensor) in resident}
 
 
 def _setup(optimizer: str, groups: list[list[str]], accumulate: int) -> dict[str, str]:

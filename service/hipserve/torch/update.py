@@ -1,7 +1,7 @@
 """From a step's gradients to the next state: accumulation, clipping and the optimizer."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -34,7 +34,7 @@ class Updater:
         self.counts: dict[str, int] = defaultdict(int)
         self.pending: frozenset[str] = frozenset()
 
-    def form(self) -> Hashable:
+    def form(self) -> tuple[object, ...]:
         """All that decides the graph."""
         groups = self.optimizer.param_groups
         learning = [(group["maximize"], *[each.requires_grad for each in group["params"]]) for group in groups]
@@ -57,7 +57,7 @@ class Updater:
 
     def adopt(self, state: State) -> None:
         """Carries on from steps that the optimizer has taken itself."""
-        taken = {}
+        taken: dict[tuple[str, str], torch.Tensor] = {}
         for name, (_, parameter) in self.members().items():
             slots = dict(self.optimizer.state.get(parameter, {}))
             self.counts[name] = int(slots.pop("step", len(slots)))

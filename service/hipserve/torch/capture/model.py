@@ -1,9 +1,13 @@
 """Runs a model with fake tensors in place of its state, and leaves it as it was."""
 
+import pickle
+import random
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
@@ -23,6 +27,10 @@ class _Holder(torch.nn.Module):
 
     def forward(self, function: Callable[[], Any]) -> Any:
         return function()
+
+
+def _host_randomness() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
 class Capture:
@@ -58,8 +66,16 @@ class Capture:
         return {name: value for name, value in values.items() if value is not self._inputs[name]}
 
     def _traced(self, function: Callable[[], Any]) -> Any:
-        with Substitutes(), self.tracer:
-            return function()
+        before, had_onednn = _host_randomness(), torch.backends.mkldnn.enabled
+        torch.backends.mkldnn.enabled = False  # or a recurrent layer would be one opaque op
+        try:
+            with Substitutes(), self.tracer:
+                result = function()
+        finally:
+            torch.backends.mkldnn.enabled = had_onednn
+        if _host_randomness() != before:
+            warnings.warn("a plan repeats what its capture drew from `random` or NumPy; use torch.rand", stacklevel=1)
+        return result
 
     @contextmanager
     def _attributes_kept(self) -> Iterator[None]:

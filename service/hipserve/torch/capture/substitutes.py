@@ -1,6 +1,7 @@
 """Functions that are replaced above autograd, because PyTorch would take them apart for a CPU."""
 
 import inspect
+import math
 import types
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+
+from hipserve.torch.values import wide
 
 Tensor = torch.Tensor
 
@@ -47,6 +50,18 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     return input.copy_(dropped) if inplace else dropped
 
 
+def rms_norm(input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: float | None = None) -> Tensor:
+    rows = input.flatten(-len(normalized_shape)).reshape(-1, math.prod(normalized_shape))
+    scale = input.new_ones(normalized_shape) if weight is None else weight
+    eps = torch.finfo(wide(input.dtype)).eps if eps is None else eps
+    return torch.ops.hipserve.rms_norm(rows, scale.reshape(1, -1), eps)[0].view(input.shape)
+
+
+def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+    """The gradient of PyTorch's fused op has no decomposition."""
+    return v * (g / torch.norm_except_dim(v, 2, dim))
+
+
 _UNUSUAL = ("bias_k", "add_zero_attn", "key_padding_mask", "need_weights", "attn_mask", "static_k", "static_v")
 
 
@@ -74,6 +89,8 @@ def _entered(function: Any) -> Callable[..., Any]:
 _SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     functional.scaled_dot_product_attention: attention,
     functional.dropout: dropout,
+    functional.rms_norm: rms_norm,
+    torch._weight_norm: weight_norm,
     functional.multi_head_attention_forward: multi_head_attention,
     torch.autograd.grad: _entered(torch.autograd.grad),  # activation checkpointing runs layers again in there
 }

@@ -26,7 +26,7 @@ torch.library.define(
 @torch.library.register_fake("hipserve::attention")
 def _results(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: Any) -> tuple[torch.Tensor, ...]:
     """The output is laid out as PyTorch's fused kernels have it, which models rely on."""
-    batch, heads, queries, _ = q.shape
+    batch, heads, queries = q.shape[:3]
     o = q.new_empty(batch, queries, heads, v.shape[3]).transpose(1, 2)
     return o, q.new_empty(batch, heads, queries, 1, dtype=wide(q.dtype)), q.new_empty((), dtype=torch.int64)
 

@@ -98,6 +98,14 @@ def flip(call: Call, x: Value, dims: Sequence[int]) -> Value:
     return x
 
 
+@lowers("roll")
+def roll(call: Call, x: Value, shifts: Sequence[int], dims: Sequence[int] = ()) -> Value:
+    x = x if dims else reshape(x, [x.size])
+    for shift, dim in zip(shifts, dims or [0], strict=True):
+        x = take(x, constant(torch.arange(x.dims[dim]).roll(shift)), dim % x.rank)
+    return x
+
+
 @lowers("embedding")
 def embedding(call: Call, table: Value, index: Value, padding: int = -1, by_frequency: bool = False, *_: Any) -> Value:
     return take(table, _not_negative(index, table.dims[0]))

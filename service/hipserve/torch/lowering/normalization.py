@@ -1,9 +1,19 @@
-"""Batch and layer normalization."""
+"""Batch, layer and RMS normalization."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from hipserve.graph import Batchnorm, BatchnormBackward, BatchnormInferenceVarianceExt, Layernorm, LayernormBackward
+import torch
+
+from hipserve.graph import (
+    Batchnorm,
+    BatchnormBackward,
+    BatchnormInferenceVarianceExt,
+    Layernorm,
+    LayernormBackward,
+    RMSNorm,
+    RMSNormBackward,
+)
 from hipserve.torch.lowering.contraction import per_channel
 from hipserve.torch.lowering.table import Call, lowers
 from hipserve.torch.values import Dims, Value, full, node, reshape, uncast, wide
@@ -99,3 +109,33 @@ def layer_norm_backward(
     return node(
         LayernormBackward, outputs, dy=reshape(dy, x.dims), x=x, scale=scale, normalized_dim_count=len(dims), **saved
     )
+
+
+# On a CPU, PyTorch has no op for RMS normalization. These take rows, and a scale of one row.
+torch.library.define("hipserve::rms_norm", "(Tensor x, Tensor scale, float epsilon) -> (Tensor, Tensor)")
+torch.library.define(
+    "hipserve::rms_norm_backward", "(Tensor dy, Tensor x, Tensor scale, Tensor inv_rms) -> (Tensor, Tensor)"
+)
+torch.library.register_fake(
+    "hipserve::rms_norm", lambda x, *_: (x.new_empty(x.shape), x.new_empty(len(x), 1, dtype=wide(x.dtype)))
+)
+torch.library.register_fake(
+    "hipserve::rms_norm_backward", lambda dy, x, scale, _: (x.new_empty(x.shape), torch.empty_like(scale))
+)
+torch.library.register_autograd(
+    "hipserve::rms_norm",
+    lambda ctx, dy, _: (*torch.ops.hipserve.rms_norm_backward(dy, *ctx.saved_tensors), None),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs[:2], output[1]),
+)
+
+
+@lowers("hipserve::rms_norm")
+def rms_norm(call: Call, x: Value, scale: Value, epsilon: float) -> Sequence[Value]:
+    outputs = {"y": call.shape, "inv_rms": ((x.dims[0], 1), wide(x.dtype))}
+    return node(RMSNorm, outputs, x=x, scale=scale, epsilon=full((), epsilon, wide(x.dtype)))
+
+
+@lowers("hipserve::rms_norm_backward")
+def rms_norm_backward(call: Call, dy: Value, x: Value, scale: Value, inv_rms: Value) -> Sequence[Value]:
+    outputs = {"dx": call.shape, "dscale": (scale.dims, scale.dtype)}
+    return node(RMSNormBackward, outputs, dy=dy, x=x, scale=scale, inv_rms=inv_rms)

@@ -9,7 +9,7 @@ import torch
 from hipserve.graph import ResampleBwd, ResampleFwd
 from hipserve.torch.lowering.contraction import Extents, per_axis
 from hipserve.torch.lowering.table import Call, Refusal, lowers
-from hipserve.torch.values import Dims, Value, node, reshape, uncast
+from hipserve.torch.values import Dims, Value, cast, constant, node, reduce, reshape, uncast, where, wide, with_extent
 
 
 def _batched(x: Value, spatial: int) -> Value:
@@ -80,25 +80,47 @@ def _average_pool_backward(spatial: int, call: Call, dy: Value, x: Value, *setti
     return node(ResampleBwd, {"dx": (x.dims, x.dtype)}, dy=dy, **_average_window(x, dy.dims, *settings))[0]
 
 
-def _adapted(spatial: int, x: Value, pooled: Extents) -> tuple[Dims, Dims]:
-    """The window and the stride of adaptive pooling, where all its windows are alike."""
-    sizes, strides = [], []
-    for extent, count in zip(x.dims[-spatial:], pooled[-spatial:], strict=True):
-        windows = [(each * extent // count, -(-(each + 1) * extent // count)) for each in range(count)]
-        size, stride = windows[0][1], windows[1][0] if count > 1 else 1
-        if not stride or windows != [(each * stride, each * stride + size) for each in range(count)]:
-            raise Refusal(f"pooling {extent} elements to {count} takes uneven windows; choose a divisor")
-        sizes.append(size)
-        strides.append(stride)
-    return tuple(sizes), tuple(strides)
+def _adapted(spatial: int, x: Value, pooled: Extents) -> tuple[Dims, Dims] | None:
+    """The window and the stride of adaptive pooling, if all its windows are alike."""
+    pairs = list(zip(x.dims[-spatial:], pooled[-spatial:], strict=True))
+    sizes = tuple(extent // count for extent, count in pairs)
+    return None if any(extent % count for extent, count in pairs) else (sizes, sizes)
 
 
-def _adaptive_pool(spatial: int, call: Call, x: Value, pooled: Extents) -> Value:
-    return _average_pool(spatial, call, x, *_adapted(spatial, x, call.dims))
+def _shares(extent: int, count: int) -> torch.Tensor:
+    """What each of `extent` elements gives to each of `count` averages."""
+    return torch.nn.functional.adaptive_avg_pool1d(torch.eye(extent, dtype=torch.float64), count)
 
 
-def _adaptive_pool_backward(spatial: int, call: Call, dy: Value, x: Value) -> Value:
-    return _average_pool_backward(spatial, call, dy, x, *_adapted(spatial, x, dy.dims))
+def _mixed(x: Value, matrices: Sequence[torch.Tensor]) -> Value:
+    """Each of the last axes multiplied by its matrix. Zeros are skipped, so an infinity stays in its windows."""
+    for axis, matrix in enumerate(matrices, x.rank - len(matrices)):
+        shares = cast(constant(matrix.reshape(*matrix.shape, *[1] * (x.rank - 1 - axis))), wide(x.dtype))
+        terms = reshape(x, (*x.dims[: axis + 1], 1, *x.dims[axis + 1 :])) * shares
+        x = reshape(reduce("ADD", where(shares > 0, terms, 0), [axis]), with_extent(x.dims, axis, matrix.shape[1]))
+    return x
+
+
+def _adaptive_average(spatial: int, call: Call, x: Value, pooled: Extents) -> Value:
+    if window := _adapted(spatial, x, call.dims):
+        return _average_pool(spatial, call, x, *window)
+    return _mixed(x, list(map(_shares, x.dims[-spatial:], call.dims[-spatial:])))
+
+
+def _adaptive_average_backward(spatial: int, call: Call, dy: Value, x: Value) -> Value:
+    if window := _adapted(spatial, x, dy.dims):
+        return _average_pool_backward(spatial, call, dy, x, *window)
+    return _mixed(dy, [shares.T for shares in map(_shares, x.dims[-spatial:], dy.dims[-spatial:])])
+
+
+def _adaptive_max(spatial: int, call: Call, x: Value, pooled: Extents) -> Sequence[Value]:
+    if not (window := _adapted(spatial, x, call.dims)):
+        raise Refusal(f"pooling {list(x.dims[-spatial:])} to {list(pooled)} takes uneven windows; choose divisors")
+    return _max_pool(spatial, call, x, *window)
+
+
+def _adaptive_max_backward(spatial: int, call: Call, dy: Value, x: Value, index: Value) -> Value:
+    return _max_pool_backward(spatial, call, dy, x, *_adapted(spatial, x, dy.dims) or (), index)
 
 
 for _spatial in (2, 3):
@@ -106,5 +128,7 @@ for _spatial in (2, 3):
     lowers(f"max_pool{_spatial}d_with_indices_backward")(partial(_max_pool_backward, _spatial))
     lowers(f"avg_pool{_spatial}d")(partial(_average_pool, _spatial))
     lowers(f"avg_pool{_spatial}d_backward")(partial(_average_pool_backward, _spatial))
-    lowers(f"_adaptive_avg_pool{_spatial}d")(partial(_adaptive_pool, _spatial))
-    lowers(f"_adaptive_avg_pool{_spatial}d_backward")(partial(_adaptive_pool_backward, _spatial))
+    lowers(f"_adaptive_avg_pool{_spatial}d")(partial(_adaptive_average, _spatial))
+    lowers(f"_adaptive_avg_pool{_spatial}d_backward")(partial(_adaptive_average_backward, _spatial))
+    lowers(f"adaptive_max_pool{_spatial}d")(partial(_adaptive_max, _spatial))
+    lowers(f"adaptive_max_pool{_spatial}d_backward")(partial(_adaptive_max_backward, _spatial))
