@@ -4,6 +4,7 @@
 // kernel, computes anything. Work runs when its stream is waited for, as late as a GPU might run it.
 // After a launch, a wait reads the file that HIP_STUB_CONTROL names: "fault" fails it and every later one, and
 // "hang" blocks it for as long as the file says so.
+// HIP_STUB_DEVICES, HIP_STUB_ARCHITECTURE and HIP_STUB_VERSION change what it reports of itself.
 #define _GNU_SOURCE
 #include <hip/hip_runtime_api.h>
 #include <stdint.h>
@@ -81,11 +82,15 @@ hipError_t hipStreamSynchronize(hipStream_t stream) {
     return faulted ? hipErrorIllegalAddress : hipSuccess;
 }
 
-hipError_t hipGetDeviceCount(int *count) { return *count = 1, hipSuccess; }
-hipError_t hipSetDevice(int index) { REQUIRE(index == 0); return selected = 1, hipSuccess; }
+#define SETTING(name, fallback) (getenv("HIP_STUB_" name) ?: fallback)
+#define DEVICES atoi(SETTING("DEVICES", "1"))
+
+hipError_t hipRuntimeGetVersion(int *version) { return *version = atoi(SETTING("VERSION", "71500000")), hipSuccess; }
+hipError_t hipGetDeviceCount(int *count) { return (*count = DEVICES) ? hipSuccess : hipErrorNoDevice; }
+hipError_t hipSetDevice(int index) { REQUIRE(index >= 0 && index < DEVICES); return selected = 1, hipSuccess; }
 hipError_t hipGetDeviceProperties(hipDeviceProp_t *properties, int index) {
     strcpy(properties->name, "Stub");
-    strcpy(properties->gcnArchName, "gfx942:sramecc+:xnack-");
+    strcpy(properties->gcnArchName, SETTING("ARCHITECTURE", "gfx942:sramecc+:xnack-"));
     return hipSuccess;
 }
 

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from hipserve.cli import bench, convert, plan, run, serve, verify
+from hipserve.cli import bench, convert, doctor, plan, run, serve, verify
 from hipserve.errors import HipserveError
 from hipserve.settings import StartError
 
@@ -14,7 +14,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (serve.serve, run.run, plan.plan, verify.verify, bench.bench, convert.convert):
+for command in (serve.serve, run.run, plan.plan, verify.verify, bench.bench, doctor.doctor, convert.convert):
     app.command()(command)
 
 

@@ -7,7 +7,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hipserve.cli.common import EngineName, GraphFiles, Json, Knobs, about, parse_knobs, print_table, progress
+from hipserve.cli.common import (
+    EngineName,
+    GraphFiles,
+    Json,
+    Knobs,
+    about,
+    load_graph,
+    parse_knobs,
+    print_table,
+    progress,
+)
 from hipserve.cli.serve import settings_from_variables
 from hipserve.settings import Settings
 
@@ -27,6 +37,9 @@ def plan(
     source: Annotated[
         str | None, typer.Option(metavar="STEP|KERNEL", help="Print the source of a step's kernels, or of one by name.")
     ] = None,
+    draw: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw the steps with Graphviz: .svg, .png, .pdf or .dot.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Plan and compile graphs with no GPU, and fill the cache."""
@@ -39,6 +52,8 @@ def plan(
     from hipserve.protocol import PlanInfo
     from hipserve.target import Target
 
+    if draw and len(graph_files) > 1:
+        raise typer.BadParameter(f"it draws one graph, not {len(graph_files)}", param_hint="--draw")
     logs.configure("WARNING")
     options, named = Options(engine, parse_knobs(knob)), Target.named(target)
     settings = dataclasses.replace(settings_from_variables(), cache_dir=cache_dir)
@@ -50,6 +65,10 @@ def plan(
             print(description.decode())
         else:
             print_plan(path, msgspec.json.decode(description, type=PlanInfo))
+        if draw:
+            from hipserve.cli import drawing
+
+            drawing.draw(load_graph(path), msgspec.json.decode(description, type=PlanInfo), draw)
 
 
 async def build_all(

@@ -21,8 +21,14 @@ def count_devices() -> int:
     if not status:
         status, count = cuda.cuDeviceGetCount()
     if status or not count:
-        raise DeviceUnavailable(f"CUDA finds no GPU ({status.name}); it needs access to /dev/nvidia*")
+        raise DeviceUnavailable(f"CUDA finds no GPU ({status.name})")
     return count
+
+
+def versions() -> tuple[tuple[int, int], tuple[int, int]]:
+    """Major and minor: of the driver, and of the one that the bindings were made for."""
+    _, number = cuda.cuDriverGetVersion()
+    return divmod(number // 10, 100), divmod(cuda.CUDA_VERSION // 10, 100)
 
 
 class CudaDevice(GpuDevice):

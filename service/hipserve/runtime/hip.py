@@ -16,8 +16,14 @@ BUFFER_POINTER, BUFFER_SIZE, END = 1, 2, 3  # HIP_LAUNCH_PARAM_*
 def count_devices() -> int:
     status, count = hip.hipGetDeviceCount()
     if status or not count:
-        raise DeviceUnavailable(f"HIP finds no GPU ({status.name}); it needs access to /dev/kfd and /dev/dri")
+        raise DeviceUnavailable(f"HIP finds no GPU ({status.name})")
     return count
+
+
+def versions() -> tuple[tuple[int, int], tuple[int, int]]:
+    """Major and minor: of the library, and of the one that the bindings were made for."""
+    _, number = hip.hipRuntimeGetVersion()
+    return divmod(number // 100_000, 100), (hip.HIP_VERSION_MAJOR, hip.HIP_VERSION_MINOR)
 
 
 class HipDevice(GpuDevice):
