@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.kernels import attention, contraction, layers, memory, timing  # noqa: F401  (they register their cases)
+from benchmarks.kernels import attention, contraction, layers, memory, timing, width  # noqa: F401  (they register their cases)
 from benchmarks.kernels.case import FAMILIES, build
 from hipserve.engines.contract import BENCHMARKING
 from hipserve.engines.toolchain import compile_kernel
@@ -81,7 +81,9 @@ def summarize(results):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     standard = ["memory", "contraction", "attention", "example"]
-    parser.add_argument("cases", nargs="*", default=standard, help="families (these and layers) or name patterns")
+    parser.add_argument(
+        "cases", nargs="*", default=standard, help="families (these, layers and width) or name patterns"
+    )
     parser.add_argument("--peers", nargs="*", default=["eager", "compiled"])
     parser.add_argument("--untuned", action="store_true")
     parser.add_argument("--output", type=Path, default=RESULTS / "kernels.json")

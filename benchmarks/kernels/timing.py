@@ -97,7 +97,7 @@ class Gpu:
         return 2 * 4096**3 / self.time_peer(torch.matmul, (a, b.T))
 
     def floor(self, case):
-        moved = sum(tensor.nbytes for tensor in case.inputs + case.outputs) + case.extra_bytes
+        moved = sum(tensor.nbytes for tensor in case.graph.inputs + case.outputs) + case.extra_bytes
         return round(max(moved / self.bandwidth, case.operations / self.rate), 1)
 
 

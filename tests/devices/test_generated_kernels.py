@@ -4,7 +4,7 @@ import pytest
 
 from hipserve.engines.numpy import reference
 from hipserve.graph import DataType, Graph
-from hipserve.verify import compare
+from hipserve.verify import compare, random_inputs
 from tests.cases import FAMILIES
 from tests.cases.dag import dag
 from tests.conftest import is_gpu
@@ -60,3 +60,21 @@ def test_random_graphs(run_gpu, seed):
 @pytest.mark.parametrize("seed", seeded(3, 100))
 def test_random_graphs_large_enough_to_split_and_loop(run_gpu, seed):
     assert_right(run_gpu, *dag(seed, elements=70_000, products=is_gpu(run_gpu.device_name)))
+
+
+@pytest.mark.parametrize("transposed", ["", "a", "b", "ab"])
+def test_a_matmul_whose_rows_are_not_whole_vectors(run_gpu, transposed):
+    graph, (m, k, n) = Graph(io_data_type="bfloat16"), (131, 133, 136 if transposed == "a" else 135)
+    a = graph.tensor("a", (m, k), (1, m) if "a" in transposed else None)
+    graph.relu(graph.matmul(a, graph.tensor("b", (k, n), (1, k) if "b" in transposed else None))).set_output()
+    assert run_gpu.plan(graph).workspace_bytes  # it multiplies aligned copies
+    assert_right(run_gpu, graph, random_inputs(graph))
+
+
+def test_an_infinite_pixel_reaches_only_its_own_windows(run_gpu):
+    """A stem's filters are padded with zero taps, which lie on real pixels."""
+    graph = Graph(io_data_type="float16")
+    graph.conv_fprop(graph.tensor("x", (1, 3, 12, 12)), graph.tensor("w", (8, 3, 3, 3)), stride=2).set_output()
+    inputs = random_inputs(graph.validate())
+    inputs["x"][0, 0, 5, 5] = float("inf")
+    assert_right(run_gpu, graph, inputs)

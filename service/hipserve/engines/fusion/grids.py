@@ -42,6 +42,7 @@ class Grid:
     depth: Span  # of a matrix product
     warps: int
     stages: int = 1
+    persistent: int = 0
 
     @property
     def programs(self) -> int:
@@ -113,4 +114,4 @@ class Reduction:
 def product(batch: int, rows: int, columns: int, depth: int, tiles: Tiles) -> Grid:
     steps = ceil_div(ceil_div(depth, tiles.depth), tiles.splits)
     spans = Span(batch), Span(rows, tiles.rows), Span(columns, tiles.columns), Span(depth, tiles.depth, steps)
-    return Grid(*spans, tiles.warps, tiles.stages)
+    return Grid(*spans, tiles.warps, tiles.stages, tiles.persistent)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -103,6 +104,11 @@ def _launch(parts: Sequence[_Part]) -> Launch:
         body += f"    if (program >= {start}) & (program < {start + part.grid.programs}):\n"
         body += f"        {helper}(program - {start}, {arguments})\n"
         start += part.grid.programs
+    programs = sum(part.grid.programs for part in parts)
+    if first.grid.persistent:
+        tiles, programs = programs, min(programs, first.grid.persistent * first.target.processors)
+        body = f"    for program in tl.range(tl.program_id(0), {tiles}, {programs}, flatten=True):\n"
+        body += textwrap.indent(first.body, "    ")
     functions = [name + text for text, name in helpers.items()]
     functions.append(
         f"{first.name}({', '.join(buffers.values())}):\n    program = tl.program_id(0)\n{body or first.body}"
@@ -116,6 +122,4 @@ def _launch(parts: Sequence[_Part]) -> Launch:
         for written, read in part.in_place
         if isinstance(written, Slot) and isinstance(read, Slot) and sum(read in other.read for other in parts) == 1
     ]
-    return Launch(
-        source, (sum(part.grid.programs for part in parts), 1, 1), [buffer.slot for buffer in buffers], in_place
-    )
+    return Launch(source, (programs, 1, 1), [buffer.slot for buffer in buffers], in_place)

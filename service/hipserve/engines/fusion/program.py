@@ -16,12 +16,12 @@ from hipserve.engines.fusion.expr import (
     Buffer,
     Expr,
     const,
+    inside,
     load,
     masked,
     maximum,
     minimum,
     rewrite,
-    walk,
     where,
     width,
 )
@@ -38,8 +38,7 @@ COMBINE: dict[str, Callable[[Expr, Expr], Expr]] = {
     "maximum": maximum,
     "minimum": minimum,
 }
-_MOST_UNROLLED_TAPS = 49
-_MOST_UNROLLED_OPS = 6000
+MOST_UNROLLED_TAPS = 49
 Coordinates = Sequence[Index]
 
 
@@ -137,7 +136,7 @@ class Program:
 
     def fold(self, how: str, value: Expr, at: Coordinates, window: Coordinates) -> Expr:
         """A reduction over a window. A small one is written out an axis at a time, so that neighbours share terms."""
-        if volume(variables(window)) > _MOST_UNROLLED_TAPS:
+        if volume(variables(window)) > MOST_UNROLLED_TAPS:
             return self.reduce(how, value, at, window)
         for var in reversed(variables(window)):
             value = written_out(how, value, var)
@@ -163,36 +162,13 @@ class Program:
         self.statements.append(statement)
         return load(statement.target, statement.store.address)
 
-    def copy(self, source: Tensor, like: Sequence[int], data_type: DataType | None = None) -> Operand:
-        """The tensor in another layout or type."""
-        copy, at = self.temporary(data_type or source.data_type, source.dims, like), axes(source.dims)
-        self.write(copy, at, self.read(source, at)).is_pinned = True
+    def copy(self, source: Tensor, like: Sequence[int], dims: Sequence[int] = (), start: Sequence[int] = ()) -> Operand:
+        """The tensor in another layout, and with zeros around it if it lies at `start` in larger `dims`."""
+        copy = self.temporary(source.data_type, dims or source.dims, like)
+        at = axes(copy.dims)
+        own = [index - offset for index, offset in zip(at, start or [0] * len(at), strict=True)]
+        self.write(copy, at, self.read(source, own, inside(own, source.dims))).is_pinned = True
         return copy
-
-    def share_loads(
-        self, statement: Statement, at: Coordinates, window: Sequence[int], stride: Sequence[int], work: int = 1
-    ) -> None:
-        """Let a thread compute neighbours whose windows overlap, but not along the axis that lanes run over.
-
-        `work` says how many times larger the kernel is than this statement.
-        """
-        innermost = min(statement.axes, key=statement.store.address.stride, default=None)
-        if math.prod(window) > _MOST_UNROLLED_TAPS:
-            return
-        statement.vectorized = innermost not in variables(at)
-        overlapping = variables(index for index, size, step in zip(at, window, stride, strict=True) if size > step)
-        candidates, budget = (
-            sorted((var for var in overlapping if var is not innermost), key=lambda var: var.size),
-            self.style.unroll,
-        )
-        # Unrolling must leave threads enough for the device, and code that compiles quickly.
-        budget = min(budget * (1 if statement.vectorized else 4), statement.size // (1024 * self.target.processors))
-        budget = max(min(budget, _MOST_UNROLLED_OPS // (len(walk([statement.store.value])) * work)), 1)
-        statement.unroll = dict.fromkeys(statement.axes, 1)
-        for position, var in enumerate(candidates):
-            share = min(int(budget ** (1 / (len(candidates) - position)) * 1.2), budget)
-            statement.unroll[var] = max(factor for factor in range(1, share + 1) if var.size % factor == 0)
-            budget //= statement.unroll[var]
 
 
 def buffer_of(operand: Operand) -> Buffer:

@@ -48,6 +48,7 @@ class Tiles:
     warps: int
     stages: int
     splits: int = 1
+    persistent: int = 0  # programs for each processor, where they loop over the tiles
 
 
 @dataclass(frozen=True)

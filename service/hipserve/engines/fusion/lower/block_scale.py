@@ -3,7 +3,7 @@
 import math
 
 from hipserve.engines.fusion import formats
-from hipserve.engines.fusion.expr import FLOAT32, TRUE, Expr, below, call, const, divide, maximum, minimum, where
+from hipserve.engines.fusion.expr import FLOAT32, Expr, below, call, const, divide, maximum, minimum, where
 from hipserve.engines.fusion.lower.arithmetic import real_kind
 from hipserve.engines.fusion.program import Coordinates, Program
 from hipserve.engines.index import axes
@@ -12,12 +12,10 @@ from hipserve.graph import BlockScaleDequantize, BlockScaleQuantize, DataType
 _UNSIGNED = {8: "uint8", 16: "uint16", 32: "uint32", 64: "uint64"}
 
 
-def dequantized(program: Program, node: BlockScaleDequantize, at: Coordinates, mask: Expr = TRUE) -> Expr:
+def dequantized(program: Program, node: BlockScaleDequantize, at: Coordinates) -> Expr:
     kind = real_kind(node)
-    scale = program.read(node.scale, [index // block for index, block in zip(at, node.blocks, strict=True)], mask).to(
-        kind
-    )
-    return program.read(node.x, at, mask).to(kind) * (call("exp2", -scale) if node.is_negative_scale else scale)
+    scale = program.read(node.scale, [index // block for index, block in zip(at, node.blocks, strict=True)]).to(kind)
+    return program.read(node.x, at).to(kind) * (call("exp2", -scale) if node.is_negative_scale else scale)
 
 
 def dequantize(program: Program, node: BlockScaleDequantize) -> None:

@@ -10,7 +10,7 @@ from hipserve.engines.fusion.lower.arithmetic import real_kind
 from hipserve.engines.fusion.program import Coordinates, Program, buffer_of
 from hipserve.engines.fusion.statement import Handwritten
 from hipserve.engines.index import axes, flatten
-from hipserve.engines.layout import viewed
+from hipserve.engines.layout import dense, viewed
 from hipserve.graph import Concat, DataType, Gather, Random, ScatterAdd, Tensor, View, row_major
 
 _SUM_TYPES = {FLOAT32: DataType.FLOAT, FLOAT64: DataType.DOUBLE, INT64: DataType.INT64}
@@ -48,36 +48,45 @@ def gather(program: Program, node: Gather) -> None:
 def scatter_add(program: Program, node: ScatterAdd) -> None:
     """The operands are laid out as rows for a kernel in which each program owns some rows of the result."""
     data_type = _SUM_TYPES[real_kind(node) if node.updates.data_type.is_float else INT64]
-    count, extent, end = node.index.size, node.y.dims[node.axis], node.axis + len(node.index.dims)
-    length = node.y.size // extent
-
-    def as_rows(dims: tuple[int, ...], leading: range) -> Operand:
-        order = [
-            stride + math.prod(dims) * (axis in leading) * (len(dims) - axis)
-            for axis, stride in enumerate(row_major(dims))
-        ]
-        return program.temporary(data_type, dims, order)
-
-    rows = program.temporary(DataType.INT64, node.index.dims, row_major(node.index.dims))
-    updates, sums = (
-        as_rows(node.updates.dims, range(node.axis, end)),
-        as_rows(node.y.dims, range(node.axis, node.axis + 1)),
-    )
-    at = axes(node.index.dims)
+    extent, leading = node.y.dims[node.axis], range(node.axis, node.axis + len(node.index.dims))
+    rows, at = program.temporary(DataType.INT64, node.index.dims, row_major(node.index.dims)), axes(node.index.dims)
     program.write(rows, at, _row(program, node.index, at, extent))
-    at = axes(node.updates.dims)
-    program.write(updates, at, program.read(node.updates, at))
-    lanes = min(grids.power_of_two(length), 256)
+    updates, is_copy = _as_rows(
+        program, node.updates, leading, {data_type, DataType.HALF, DataType.BFLOAT16}, data_type
+    )
+    if is_copy:
+        at = axes(updates.dims)
+        program.write(updates, at, program.read(node.updates, at))
+    sums, is_copy = _as_rows(program, node.y, range(node.axis, node.axis + 1), {data_type}, data_type)
+    program.statements.append(_scatter_kernel(program, sums, updates, rows, extent))
+    if is_copy:
+        at = axes(sums.dims)
+        program.write(node.y, at, program.read(sums, at))
+
+
+def _as_rows(
+    program: Program, tensor: Tensor, leading: range, usable: set[DataType], data_type: DataType
+) -> tuple[Operand, bool]:
+    """Memory in which the `leading` axes come first: the tensor's own if that will do, and otherwise a temporary."""
+    order = [-axis if axis in leading else -axis - len(tensor.dims) for axis in range(len(tensor.dims))]
+    if tensor.value is None and tensor.data_type in usable:
+        own = program.operand(tensor)
+        if own.strides == dense(tensor.dims, order) and not own.offset:
+            return own, False
+    return program.temporary(data_type, tensor.dims, order), True
+
+
+def _scatter_kernel(program: Program, sums: Operand, updates: Operand, rows: Operand, extent: int) -> Handwritten:
+    length = math.prod(sums.dims) // extent
+    lanes = min(grids.power_of_two(length), 2048)
     strips = grids.ceil_div(length, lanes)
-    owned = grids.ceil_div(extent, max(8 * program.target.processors // strips, 1))
+    owned = grids.ceil_div(extent, max(16 * program.target.processors // strips, 1))
     buffers = [buffer_of(operand) for operand in (sums, updates, rows)]
-    constants = {"count": count, "extent": extent, "length": length, "owned": owned, "lanes": lanes}
+    constants = {"count": math.prod(rows.dims), "extent": extent, "length": length, "owned": owned, "lanes": lanes}
     text = "from hipserve_kernels.triton.scatter import scatter_add\n"
     source = Source("triton", "scatter_add", text, tuple(map(pointer_type, buffers)), 128, constants)
     launch = Launch(source, (strips * grids.ceil_div(extent, owned), 1, 1), [buffer.slot for buffer in buffers])
-    program.statements.append(Handwritten(launch, buffers[0], buffers[1:]))
-    at = axes(node.y.dims)
-    program.write(node.y, at, program.read(sums, at))
+    return Handwritten(launch, buffers[0], buffers[1:])
 
 
 def random(program: Program, node: Random) -> None:

@@ -18,7 +18,7 @@ from hipserve.engines.fusion.expr import (
     where,
 )
 from hipserve.engines.fusion.lower.arithmetic import exact_kind, real_kind
-from hipserve.engines.fusion.lower.windows import Covering
+from hipserve.engines.fusion.lower.windows import Covering, share_loads
 from hipserve.engines.fusion.program import Coordinates, Program, identity
 from hipserve.engines.index import Index, axes, flatten
 from hipserve.graph import DataType, PaddingMode, ResampleBwd, ResampleFwd, ResampleMode, Tensor
@@ -32,7 +32,8 @@ def forward(program: Program, node: ResampleFwd) -> None:
     x = program.read(node.x, [*at[:2], *under], exists)
     if node.resample_mode is not ResampleMode.MAXPOOL:
         total = program.fold("sum", x.to(real_kind(node)), at, taps)
-        return program.share_loads(
+        return share_loads(
+            program,
             program.write(node.y, at, divide(total, _divisor(node, at[2:], image, total.kind))),
             at[2:],
             node.window,
@@ -47,7 +48,7 @@ def forward(program: Program, node: ResampleFwd) -> None:
     ):
         lowest = -formats.largest(DataType.DOUBLE if x.kind == FLOAT64 else DataType.FLOAT)
         y = where(_covered(node, at[2:], image) > 0, best, lowest)
-    program.share_loads(program.write(node.y, at, y), at[2:], node.window, node.stride, 12 if node.index else 1)
+    share_loads(program, program.write(node.y, at, y), at[2:], node.window, node.stride, 12 if node.index else 1)
     if node.index:
         # The first tap that equals the maximum. Its position follows from its number.
         wins, count = x.eq(best) | x.ne(x), math.prod(node.window)
@@ -76,7 +77,7 @@ def backward(program: Program, node: ResampleBwd) -> None:
     else:
         dy = dy / _divisor(node, windows, image, dy.kind)
     total = program.fold("sum", where(covers, dy, 0), at, turns)
-    program.share_loads(program.write(node.dx, at, total), at[2:], node.window, [1] * len(image))
+    share_loads(program, program.write(node.dx, at, total), at[2:], node.window, [1] * len(image))
 
 
 def _check_index(program: Program, node: ResampleBwd, tensor: Tensor) -> None:

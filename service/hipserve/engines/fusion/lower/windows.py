@@ -1,10 +1,15 @@
-"""Which windows cover an input element: what the gradients of pooling and convolution gather from."""
+"""Sliding windows: which of them cover an element, and how a thread shares loads between neighbouring ones."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from hipserve.engines.fusion.expr import Expr, below
-from hipserve.engines.index import Index
+from hipserve.engines.fusion.expr import Expr, below, walk
+from hipserve.engines.fusion.program import MOST_UNROLLED_TAPS, Coordinates, Program
+from hipserve.engines.fusion.statement import Statement
+from hipserve.engines.index import Index, variables
+
+_MOST_UNROLLED_OPS = 6000  # compile time grows with the square of a kernel's length
 
 
 @dataclass(frozen=True)
@@ -48,3 +53,29 @@ class Covering:
 
     def exists(self, turn: Index) -> Expr:
         return self.is_reached & below(self.tap(turn), self.taps)
+
+
+def share_loads(
+    program: Program, statement: Statement, at: Coordinates, window: Sequence[int], stride: Sequence[int], work: int = 1
+) -> None:
+    """Let a thread compute several neighbours along `at`, but not along the axis that lanes run over.
+
+    `work` says how many times longer the kernel is than this statement.
+    """
+    if math.prod(window) > MOST_UNROLLED_TAPS:
+        return
+    innermost = min(statement.axes, key=statement.store.address.stride, default=None)
+    overlapping = variables(index for index, size, step in zip(at, window, stride, strict=True) if size > step)
+    statement.vectorized = innermost not in variables(at)
+    budget, wanted = program.style.unroll, overlapping
+    if not statement.vectorized:  # neighbours are all the work that a thread has
+        budget, wanted = budget * (4 if overlapping else 1), variables(at)
+    # Leave threads enough for the device.
+    budget = min(budget, statement.size // (1024 * program.target.processors))
+    budget = max(min(budget, _MOST_UNROLLED_OPS // (len(walk([statement.store.value])) * work)), 1)
+    candidates = sorted((var for var in wanted if var is not innermost), key=lambda var: var.size)
+    statement.unroll = dict.fromkeys(statement.axes, 1)
+    for position, var in enumerate(candidates):
+        share = min(int(budget ** (1 / (len(candidates) - position)) * 1.2), budget)
+        statement.unroll[var] = max(factor for factor in range(1, share + 1) if var.size % factor == 0)
+        budget //= statement.unroll[var]
