@@ -55,6 +55,7 @@ CASES = {
     "gates": (lambda x, a: F.glu(x).sum() + F.prelu(x, a) + F.logsigmoid(x), ROWS, (6,)),
     "choices": (lambda x, y: torch.where((x > y) ^ ~(y < 0), x, 2.0).masked_fill(y >= 1, -3).maximum(y), ROWS, ROWS),
     "integers": (lambda x: x * ((n := labels(x, 9) - 4) // 2 + n % -3 + n.div(3, rounding_mode="trunc") + n / 4), ROWS),
+    "booleans": (lambda x, y: x * ((x > 0) + (y > 0)) + (x > 1) * (y < 1) * y + (x > 0).sum(0) + x.bool(), ROWS, ROWS),
     "sums": (lambda x: x.sum() + x.mean(1, True) + x.amax(0) + x.var(0) + x.std() + x.logsumexp(0), ROWS),
     "extremes": (
         lambda x: x.max() + x.min(0).values + x.argmax(0) + x.argmin() + (x > 1).any(0) + (x > -1).all(),

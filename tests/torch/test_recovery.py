@@ -134,11 +134,12 @@ def test_state_that_a_failed_step_half_wrote_is_refused_until_load(client, tmp_p
     task, path = models.mlp(), tmp_path / "run.safetensors"
     trainer, (inputs, target) = trainer_of(client, task), task.batch(4)
     trainer.save(path)
-    loss = trainer.step(inputs, target)
+    output, loss = trainer.eval(inputs), trainer.step(inputs, target)
     with pytest.raises(InvalidRequest, match="index"):
         trainer.step(inputs, torch.tensor([0, label, 0, 0]))
     for use in (lambda: trainer.step(inputs, target), lambda: trainer.eval(inputs), lambda: trainer.save(path)):
         with pytest.raises(InvalidRequest, match=r"half written, because step 2 failed .* load a checkpoint"):
             use()
     trainer.load(path)
+    assert_same_bits(trainer.eval(inputs), output)
     assert trainer.step(inputs, target) == loss

@@ -70,7 +70,7 @@ class Assembly:
         key = op.kind, *fields.items(), *shapes.items()
         if key not in self._nodes:
             self._nodes[key] = outputs = {slot: self.graph.virtual(*shape) for slot, shape in shapes.items()}
-            self.graph.add_node(op.kind, compute_data_type=_compute_type(op), **fields | outputs)
+            self.graph.add_node(op.kind, name="", compute_data_type=_compute_type(op), **fields, **outputs)
         self._results |= {(op, slot): tensor for slot, tensor in self._nodes[key].items()}
 
     def _argument(self, value: Any) -> Any:

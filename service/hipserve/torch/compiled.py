@@ -11,7 +11,7 @@ from hipserve.client import Client, Plan
 from hipserve.errors import UnsupportedGraph
 from hipserve.torch.batch import PLAIN, Batch
 from hipserve.torch.capture import Capture
-from hipserve.torch.program import Program
+from hipserve.torch.program import Program, remember
 from hipserve.torch.state import State, as_tensor
 
 
@@ -59,17 +59,13 @@ class Compiled:
         self._forwards: dict[Hashable, _Forward] = {}
 
     @property
-    def programs(self) -> list[Program]:
-        return [forward.program for forward in self._forwards.values()]
-
-    @property
     def plans(self) -> list[Plan]:
-        return [program.plan for program in self.programs]
+        return [forward.program.plan for forward in self._forwards.values()]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         batch = Batch((args, kwargs))
         if (key := (batch.signature, self._remote.modes())) not in self._forwards:
-            self._forwards[key] = self._build(batch)
+            remember(self._forwards, key, self._build(batch))
         program, leaves, structure = self._forwards[key]
         arrays = program.request(batch.feeds(), self._remote.seed, next(self._calls))()
         results = [

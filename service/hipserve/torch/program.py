@@ -1,10 +1,11 @@
 """A captured computation as a plan, bound to the resident state."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+import torch
 
 from hipserve.client import Binding, Plan
 from hipserve.torch.assembly import Assembly, Output
@@ -12,9 +13,19 @@ from hipserve.torch.state import State
 from hipserve.torch.values import Input, Value, cast, replacing
 
 NEXT = "next "
+MOST_PROGRAMS = 64
+
+Built = TypeVar("Built")
 
 
-def graph_of(state: State, results: Mapping[str, Value], writes: Mapping[str, Value]) -> Assembly:
+def remember(table: dict[Hashable, Built], key: Hashable, built: Built) -> None:
+    """The oldest gives way, so that ever new shapes cannot fill the device with bindings and constants."""
+    table[key] = built
+    if len(table) > MOST_PROGRAMS:
+        del table[next(iter(table))]
+
+
+def _assemble(state: State, results: Mapping[str, Value], writes: Mapping[str, Value]) -> Assembly:
     outputs = {name: Output(value) for name, value in results.items()}
     for name, value in writes.items():
         old = state.inputs[name]
@@ -30,20 +41,14 @@ class Program:
     def __init__(
         self, state: State, results: Mapping[str, Value], writes: Mapping[str, Value], knobs: Mapping[str, int]
     ) -> None:
-        assembly = graph_of(state, results, writes)
-        self.graph, self._constants, self._state = assembly.graph, assembly.constants, state
-        self.plan: Plan = state.client.build(self.graph, device=state.device, knobs=knobs)
+        assembly = _assemble(state, results, writes)
+        self.plan: Plan = state.client.build(assembly.graph, device=state.device, knobs=knobs)
         self._inputs = {port.name: port for port in self.plan.inputs}
-        self._model: Plan | Binding | None = None
+        self._model = self._bind(state, assembly.constants)
         self._sequence, self._writes = 0, bool(writes)
-
-    def unbind(self) -> None:
-        """The state has moved to other buffers."""
-        self._model = None
 
     def request(self, feeds: Mapping[str, Any], seed: int, number: int) -> Callable[..., Any]:
         """However often the result is called, the state is written once. `seed` and `number` fix what is random."""
-        self._model = self._model or self._bind()
         inputs = {name: value for name, value in feeds.items() if name in self._inputs}
         if seeds := self._inputs.get("seeds"):
             words = np.random.SeedSequence([seed, number]).generate_state(seeds.shape[0], np.uint64)
@@ -51,11 +56,11 @@ class Program:
         self._sequence += 1
         return partial(self._model.execute, inputs, sequence=self._sequence if self._writes else None)
 
-    def _bind(self) -> Plan | Binding:
-        constants = State(self._state.client, self.plan.device)
-        constants.add({name: Input(tuple(data.shape), data.dtype, name) for name, data in self._constants.items()})
-        constants.write(self._constants)
-        buffers = self._state.buffers | constants.buffers
+    def _bind(self, state: State, tables: Mapping[str, torch.Tensor]) -> Plan | Binding:
+        constants = State(state.client, self.plan.device)
+        constants.add({name: Input(tuple(data.shape), data.dtype, name) for name, data in tables.items()})
+        constants.write(tables)
+        buffers = state.buffers | constants.buffers
         ports = {port: port.name.removeprefix(NEXT) for port in (*self.plan.inputs, *self.plan.outputs)}
         bound = {port.name: buffers[name].view(port) for port, name in ports.items() if name in buffers}
         return self.plan.bind(bound) if bound else self.plan

@@ -13,7 +13,7 @@ from hipserve.torch.batch import Batch, arguments
 from hipserve.torch.compiled import Compiled, Remote
 from hipserve.torch.optimizers import rules
 from hipserve.torch.prefetch import Prefetcher
-from hipserve.torch.program import Program
+from hipserve.torch.program import Program, remember
 from hipserve.torch.update import Cohort, Updater, add_slots, slot_name
 from hipserve.torch.values import Value
 
@@ -86,7 +86,7 @@ class Trainer:
         updates = (self.steps + 1) % self._accumulate == 0
         key = batch.signature, self._remote.modes(), self._updater.form(), updates
         if key not in self._built or not self._updater.hold_together(self._built[key].cohorts or []):
-            self._built[key] = self._build(batch, updates)
+            remember(self._built, key, self._build(batch, updates))
         step, feeds = self._built[key], batch.feeds(self._prefetcher.staged())
         feeds["scalars"] = self._updater.scalars(step.cohorts or [])
         return self._send(_Sent(step, batch, step.program.request(feeds, self._remote.seed, self.steps)))
@@ -156,8 +156,7 @@ class Trainer:
         state.free()
         state.inputs, self._built = dict(weights), {}
         self._prefetcher.forget()
-        for program in self._forward.programs:
-            program.unbind()
+        self._forward = Compiled(self._remote)
         state.add(weights)
         add_slots(state, progress.slots)
         state.write({resident: tensors[name] for name, resident in names.items()} | slots)

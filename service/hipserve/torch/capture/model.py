@@ -67,7 +67,7 @@ class Capture:
 
     def _traced(self, function: Callable[[], Any]) -> Any:
         before, had_onednn = _host_randomness(), torch.backends.mkldnn.enabled
-        torch.backends.mkldnn.enabled = False  # or a recurrent layer would be one opaque op
+        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]  # or a recurrent layer would be one opaque op
         try:
             with Substitutes(), self.tracer:
                 result = function()
