@@ -4,11 +4,13 @@ import hashlib
 import pickle
 from functools import cache
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 import hipserve_kernels
 from hipserve.engines.contract import Source
 from hipserve.engines.toolchain.code_object import describe, plain_types
+from hipserve.errors import UnsupportedGraph
 from hipserve.target import Binary, Target
 
 COMPILERS = {"hip": ("triton", "hip-python"), "cuda": ("triton", "nvidia-cuda-nvrtc"), "interpreter": ("triton",)}
@@ -25,6 +27,11 @@ def compile_kernel(source: Source, target: Target) -> Binary:
     if target.backend == "interpreter":
         image = pickle.dumps((source.text, source.signature, dict(source.constants)))
         return Binary(source.name, image, plain_types(source), source.block)
+    if not find_spec("triton"):  # either extra brings it
+        raise UnsupportedGraph(
+            f"the compilers for {target.name} are not installed; run "
+            f"`pip install '.[{'rocm' if target.backend == 'hip' else 'cuda'}]'` in hipserve's source folder"
+        )
     if source.language == "hip":
         from hipserve.engines.toolchain.rtc import compile_hip
 
