@@ -104,7 +104,7 @@ def render(device, steps):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="hip:0")
+    parser.add_argument("--device", default="hip:0", help="hip:0, cuda:0 or cpu")
     parser.add_argument("--only", nargs="+", choices=MINUTES, default=list(MINUTES), help="the steps to run")
     parser.add_argument("--patience", type=float, default=1.0, help="multiplies each step's time limit")
     parser.add_argument("--output", type=Path, default=Path("hipserve-report.md"))

@@ -84,11 +84,13 @@ def test_stopping_a_replica_under_load_fails_no_call(cluster):
         callers = [pool.submit(load, plan, seed) for seed in range(4)]
         try:
             wait_for_runs(leaving)
-            with leaving.paused():  # a request in flight keeps it draining
-                held = start_inference(leaving, plan.id, np.ones(1000, np.float32), TOKEN)
-                eventually(lambda: leaving.in_flight())
-                leaving.process.terminate()
-                eventually(lambda: leaving.metric("hipserve_errors_total", route="/v2/models/{id}/infer") > 10)
+            # A request that is half sent keeps it draining, so that the load meets its 503 before its closed port.
+            graph, authorization = relu(1000).serialize(), f"authorization: Bearer {TOKEN}\r\n"
+            held = leaving.start_request("POST", "/v2/plans", graph[:8], len(graph), authorization)
+            wait_for_runs(leaving)
+            leaving.process.terminate()
+            eventually(lambda: leaving.metric("hipserve_errors_total", code="overloaded") > 10)
+            held.sendall(graph[8:])
             assert read_reply(held).status_code == 200 and leaving.process.wait(30) == 0
             wait_for_runs(staying)
         finally:
