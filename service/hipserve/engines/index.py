@@ -59,14 +59,17 @@ Atom = Var | Digit | Lookup
 
 
 class Index:
-    __slots__ = ("_hash", "constant", "high", "low", "terms", "vars")
+    __slots__ = ("_hash", "constant", "high", "length", "low", "terms", "vars")
 
     def __init__(self, terms: dict[Atom, int], constant: int = 0) -> None:
         self.terms, self.constant = terms, constant
         self.low = self.high = constant
         self.vars: frozenset[Var] = frozenset()
+        self.length = len(terms)  # its atoms, and those in the bases of its digits
         for atom, factor in terms.items():
             self.vars |= atom.vars
+            if isinstance(atom, Digit):
+                self.length += atom.base.length
             if factor > 0:
                 self.high += factor * (atom.size - 1)
             else:

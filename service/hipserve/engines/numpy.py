@@ -119,8 +119,10 @@ def compute_type(node: Node) -> str:
     if integers and isinstance(node, Pointwise | Reduction) and _closed_over_integers(node):
         return "int64"
     if integers and type(node).__name__.startswith(SUMS_OF_PRODUCTS):
-        # BLAS is far faster, and float64 holds every sum of products of bytes exactly.
-        return "int64" if node.inputs[0].data_type.bits > 8 or node.inputs[1].data_type.bits > 8 else "float64"
+        # BLAS is far faster, and float64 holds every sum of products of bytes exactly. But it saturates, not wraps.
+        result = node.outputs[0].data_type
+        fits = result.is_float or result in (DataType.INT32, DataType.INT64)
+        return "float64" if fits and all(tensor.data_type.bits <= 8 for tensor in node.inputs[:2]) else "int64"
     operands = [*(tensor for tensor in node.inputs if tensor.size > 1), *node.outputs]
     types = [node.compute_data_type, *(tensor.data_type for tensor in operands)]
     return "float64" if DataType.DOUBLE in types else "float32"

@@ -80,10 +80,13 @@ class Emitter:
     def body(self) -> str:
         return "".join(f"    {line}\n" for line in self._scopes[0].lines)
 
-    def _loops(self, steps: Sequence[Var], stores: Sequence[Store]) -> None:
-        """One loop over the first of `steps` for each pass that the values need. Stores come in the last."""
+    def _loops(self, steps: Sequence[Var], stores: Sequence[Store], terms: Sequence[Expr] = ()) -> None:
+        """One loop over the first of `steps` for each pass that the values need. Stores come in the last.
+
+        `terms` are what the enclosing loop adds up after the stores.
+        """
         if not steps:
-            return self._store(stores)
+            return self._store(stores, terms)
         step = steps[0]
         found = walk((root for store in stores for root in store.roots), lambda expr: not self._known(expr))
         carried = [expr for expr in found if expr.op in LOOPS and expr.args[2] is step]
@@ -92,7 +95,7 @@ class Emitter:
         last = max([*passes, *(root.passes + 1 for store in inside for root in store.roots)], default=0)
         for number in sorted(passes | ({last} if inside else set())):
             self._loop(steps, [expr for expr in carried if expr.passes == number], inside if number == last else [])
-        self._loops(steps[1:], [store for store in stores if step not in store.vars])
+        self._loops(steps[1:], [store for store in stores if step not in store.vars], terms)
 
     def _loop(self, steps: Sequence[Var], carried: Sequence[Expr], stores: Sequence[Store]) -> None:
         step, outside, level = steps[0], self._scopes[-1], len(self._scopes) - 1
@@ -105,7 +108,7 @@ class Emitter:
         self._scopes.append(_Scope())
         counter = f"step{level}"
         self._scopes[-1].names[step] = self._fresh(level + 1, f"tl.cast({counter}, {self._kind})")
-        self._loops(steps[1:], stores)
+        self._loops(steps[1:], stores, [expr.args[1] for expr in carried if stores])
         for expr, total in zip(carried, totals, strict=True):
             if expr.op == "dot":
                 left = self._widened(expr.args[0], [self._grid.rows.lane, expr.args[3]])
@@ -121,13 +124,16 @@ class Emitter:
         ]
         outside.names.update(zip(carried, totals, strict=True))
 
-    def _store(self, stores: Sequence[Store]) -> None:
-        """All values first, so that an output may be the memory of an input."""
+    def _store(self, stores: Sequence[Store], terms: Sequence[Expr]) -> None:
+        """All values and loads first, so that an output may be the memory of an input."""
         lines = []
         for store in stores:
             pointer, value = self._pointer(store.target, store.address, store.vars), self._value(store.value)
             mask = "" if store.mask is TRUE else f", {self._value(store.mask).text}"
             lines.append(f"tl.store({pointer.text}, {value.text}{mask})")
+        for expr in walk(terms, lambda expr: not self._known(expr)):
+            if expr.op == "load":
+                self._value(expr)
         self._scopes[-1].lines += ["tl.debug_barrier()"] * bool(lines and self._needs_barrier) + lines
 
     def _value(self, root: Expr) -> _Name:

@@ -8,7 +8,8 @@ from hipserve.engines.fusion.statement import Handwritten, Statement
 from hipserve.engines.index import Index, solve, volume
 
 Work = Statement | Handwritten
-_LONGEST_CHAIN = 48
+# A larger value stays a statement, so that kernels and the time to write them are bounded.
+_LONGEST_CHAIN, _MOST_OPS, _MOST_INPUTS, _LONGEST_INDEX = 48, 256, 32, 48
 _CHEAP_OPS = 32
 
 
@@ -56,15 +57,20 @@ def inline(statements: Sequence[Work], escapes: Callable[[Buffer], bool]) -> lis
     return kept
 
 
+def _is_large(producer: Statement) -> bool:
+    found = producer.store.expressions
+    return (
+        producer.store.value.weight > _LONGEST_CHAIN
+        or len(found) > _MOST_OPS
+        or len(producer.reads) > _MOST_INPUTS
+        or any(arg.length > _LONGEST_INDEX for expr in found for arg in expr.args if isinstance(arg, Index))
+    )
+
+
 def _pays(producer: Statement, readers: Sequence[Work]) -> bool:
     store = producer.store
-    if (
-        store.mask is not TRUE
-        or producer.unroll
-        or producer.is_pinned
-        or store.value.weight > _LONGEST_CHAIN
-        or not store.address.is_affine
-    ):
+    is_invertible = store.address.is_affine and solve(store.address, store.address) is not None
+    if store.mask is not TRUE or producer.unroll or producer.is_pinned or not is_invertible or _is_large(producer):
         return False
     sizes = [reader.size for reader in readers if isinstance(reader, Statement) and not reader.product]
     if len(sizes) < len(readers):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -28,6 +29,7 @@ def pointer_type(buffer: Buffer) -> str:
 
 
 def launches(program: Program, is_read_later: Callable[[Slot], bool]) -> list[Launch]:
+    @functools.cache
     def escapes(buffer: Buffer) -> bool:
         return isinstance(buffer.slot, Check) or is_read_later(buffer.slot)
 

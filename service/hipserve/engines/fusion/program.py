@@ -179,7 +179,9 @@ def _baked(tensor: Tensor) -> Expr:
     assert tensor.value is not None
     if tensor.data_type == DataType.BOOLEAN:
         return TRUE if tensor.value else FALSE
-    return const(tensor.value, "float64" if tensor.data_type.is_float else "int64")
+    return const(
+        tensor.value, "float64" if tensor.data_type.is_float else "int64" if tensor.value < 2**63 else "uint64"
+    )
 
 
 def position(at: Coordinates) -> Index:

@@ -16,7 +16,8 @@ from hipserve.engines.index import Var, volume
 from hipserve.target import Target
 
 _MOST_MEMBERS = 40
-_MOST_WEIGHT = 600
+_MOST_OPS = 1200
+_MOST_BUFFERS = 128  # a kernel's arguments must fit 4 KiB
 _MOST_NEIGHBOURS = 64  # so that a tensor with thousands of readers does not make scheduling quadratic
 
 
@@ -52,13 +53,14 @@ class Scheduler:
             yield tiled
 
     def _grow(self, root: Statement) -> Kernel:
-        kernel, weight = Kernel(root, self._target, self._style), 0
+        kernel, ops, buffers = Kernel(root, self._target, self._style), 0, set(root.reads)
         offers = sorted(self._neighbours(root))
-        while offers and len(kernel.members) < _MOST_MEMBERS and weight < _MOST_WEIGHT:
+        while offers and len(kernel.members) < _MOST_MEMBERS and ops < _MOST_OPS and len(buffers) < _MOST_BUFFERS:
             _, statement = heapq.heappop(offers)
             if statement in self._left and self._is_ready(statement, kernel) and kernel.admit(statement):
                 self._remove(statement)
-                weight += statement.store.value.weight
+                ops += len(statement.store.expressions)
+                buffers.update(statement.reads)
                 for offer in self._neighbours(statement):
                     heapq.heappush(offers, offer)
         return kernel

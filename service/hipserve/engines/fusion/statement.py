@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from hipserve.engines.contract import Launch
-from hipserve.engines.fusion.expr import TRUE, Buffer, Expr, LoadRule, loads, number, rewrite
+from hipserve.engines.fusion.expr import TRUE, Buffer, Expr, LoadRule, number, rewrite, walk
 from hipserve.engines.index import Index, Var, volume
 
 
@@ -27,8 +27,12 @@ class Store:
         return self.address.vars | self.value.vars | self.mask.vars
 
     @cached_property
+    def expressions(self) -> list[Expr]:
+        return walk(self.roots)
+
+    @cached_property
     def loads(self) -> list[Expr]:
-        return loads(self.roots)
+        return [expr for expr in self.expressions if expr.op == "load"]
 
     def rewritten(self, bindings: dict[Var, Index], on_load: LoadRule | None = None) -> Store:
         return self.with_roots(rewrite(self.roots, bindings, on_load))

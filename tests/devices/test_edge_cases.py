@@ -1,0 +1,123 @@
+"""Graphs that the seeded ones do not reach: odd values and geometry, and shapes of graph that strain the planner."""
+
+import cProfile
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from hipserve.graph import Graph
+from hipserve.planner import draft
+from hipserve.target import Target
+from hipserve.verify import random_inputs
+from tests.devices.test_generated_kernels import assert_right
+
+GFX942 = Target.named("gfx942")
+
+
+def check(run, graph):
+    assert_right(run, graph, random_inputs(graph.validate()))
+
+
+@pytest.mark.parametrize("data_type, groups", [("float32", 4), ("int32", 1)])
+def test_a_flipped_weight_gradient_that_a_later_node_reads(run_gpu, data_type, groups):
+    graph = Graph(io_data_type=data_type)
+    dy, x = graph.tensor("dy", (1, 4, 4)), graph.tensor("x", (1, 4, 6))
+    graph.neg(graph.conv_wgrad(dy, x, (4, 4 // groups, 3), conv_mode="convolution")).set_output()
+    check(run_gpu, graph)
+
+
+def test_the_largest_baked_scalar(run):
+    graph = Graph(io_data_type="uint64")
+    graph.sub(graph.scalar(2**64 - 1, "uint64"), graph.tensor("x", (2,))).set_name("y").set_output()
+    assert run(graph, {"x": np.array([0, 5])})["y"].tolist() == [2**64 - 1, 2**64 - 6]
+
+
+def test_a_product_of_bytes_wraps_as_other_integer_results_do(run):
+    graph = Graph(io_data_type="int8")
+    graph.matmul(graph.tensor("a", (1, 2)), graph.tensor("b", (2, 1))).set_name("c").set_output()
+    assert run(graph, {"a": np.array([[100, 100]]), "b": np.array([[1], [1]])})["c"].item() == 200 - 256
+
+
+@pytest.mark.parametrize("window, stride, padding", [(8, 3, 2), (3, 2**28, 2**28)])
+def test_pooling_with_a_large_window_or_stride(run_gpu, window, stride, padding):
+    graph, dims, geometry = Graph(), (1, 2, 11, 13), {"stride": stride, "padding": padding}
+    y, index = graph.resample_fwd(graph.tensor("x", dims), "maxpool", window, True, **geometry)
+    graph.resample_bwd(y.set_output(), "maxpool", window, dims, index=index.set_output(), **geometry).set_output()
+    check(run_gpu, graph)
+
+
+def tree(graph, count):
+    terms = [graph.tensor(dim=(6, 35)) for _ in range(count)]
+    while len(terms) > 1:
+        terms = [graph.add(left, right) for left, right in zip(terms[::2], terms[1::2], strict=True)]
+    return terms[0]
+
+
+def running_sum(graph, count):
+    total = graph.tensor(dim=(6, 35))
+    for _ in range(count):
+        total = graph.add(total, graph.tensor(dim=(6, 35)))
+    return total
+
+
+def shuffles(graph, count):
+    """No strides can express a transpose that is then reshaped."""
+    x = graph.tensor(dim=(6, 35))
+    for _ in range(count // 2):
+        x = graph.view(graph.view(x, (35, 6), (1, 35)), (6, 35))
+    return x
+
+
+def wide_concat(graph, count):
+    x = graph.tensor(dim=(6, 35))
+    return graph.concat([graph.add(x, float(term)) for term in range(count)])
+
+
+def dead_chain(graph, count):
+    x = unused = graph.tensor(dim=(6, 35))
+    for _ in range(count):
+        unused = graph.neg(unused)
+    return graph.exp(x)
+
+
+def built(shape, count):
+    graph = Graph()
+    shape(graph, count).set_output()
+    return graph.validate()
+
+
+@pytest.mark.parametrize("shape, count", [(tree, 64), (shuffles, 24), (wide_concat, 8), (dead_chain, 3)])
+def test_graphs_of_unusual_shape(run_gpu, shape, count):
+    check(run_gpu, built(shape, count))
+
+
+@pytest.mark.parametrize("shape", [tree, running_sum])
+def test_a_kernels_arguments_fit_four_kibibytes(shape):
+    assert max(len(source.signature) for source in draft(built(shape, 512), GFX942).sources.values()) < 4096 // 8
+
+
+@pytest.mark.parametrize("shape", [shuffles, wide_concat, dead_chain])
+def test_planning_makes_calls_in_proportion_to_the_nodes(shape):
+    def calls(graph):
+        with cProfile.Profile() as profile:
+            draft(graph, GFX942)
+        return sum(entry.callcount for entry in profile.getstats())
+
+    draft(built(shape, 2), GFX942)  # loads the engines
+    assert calls(built(shape, 240)) < 3.6 * calls(built(shape, 80))
+
+
+def test_every_process_writes_the_same_kernels():
+    script = (
+        "from hipserve.planner import draft; from hipserve.target import Target; from tests.cases.dag import dag;"
+        "print([list(draft(dag(seed)[0], Target.named('gfx942')).sources) for seed in range(12)])"
+    )
+    root = os.path.join(os.path.dirname(__file__), "../..")
+    first, second = (
+        subprocess.check_output([sys.executable, "-c", script], cwd=root, env=os.environ | {"PYTHONHASHSEED": seed})
+        for seed in "12"
+    )
+    assert first == second
