@@ -2,6 +2,7 @@
 
 import pytest
 
+from hipserve.engines.fusion import grids
 from hipserve.engines.numpy import reference
 from hipserve.graph import DataType, Graph
 from hipserve.verify import compare, random_inputs
@@ -78,3 +79,24 @@ def test_an_infinite_pixel_reaches_only_its_own_windows(run_gpu):
     inputs = random_inputs(graph.validate())
     inputs["x"][0, 0, 5, 5] = float("inf")
     assert_right(run_gpu, graph, inputs)
+
+
+@pytest.mark.parametrize("rows", [4096, 4000], ids=["equal-parts", "a-short-part"])
+def test_parts_that_are_themselves_added_up_in_parts(run_gpu, monkeypatch, rows):
+    """As happens to the sums for a batchnorm after a large convolution."""
+    monkeypatch.setattr(grids, "_WORTH_SPLITTING", 16)
+    graph, channels = Graph(io_data_type="float32"), (1, 16, 1)
+    y = graph.conv_fprop(graph.tensor("x", (1, 16, rows)), graph.tensor("w", (16, 16, 1)))
+    graph.batchnorm(y, graph.tensor("scale", channels), graph.tensor("bias", channels))[0].set_output()
+    assert sum(len(step.calls) for step in run_gpu.plan(graph).steps) > 3
+    assert_right(run_gpu, graph, random_inputs(graph))
+
+
+def test_a_program_that_loops_over_tiles(run_gpu):
+    graph, rows = Graph(io_data_type="float16"), 300 * run_gpu.device.target.processors
+    graph.relu(graph.matmul(graph.tensor("a", (rows, 256)), graph.tensor("b", (256, 512)))).set_output()
+    assert (
+        any("flatten" in source.text for source in run_gpu.draft(graph).sources.values())
+        or "hip" in run_gpu.device_name
+    )
+    assert_right(run_gpu, graph, random_inputs(graph))

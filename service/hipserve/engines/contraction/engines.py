@@ -13,6 +13,8 @@ from hipserve.engines.fusion.program import Program
 from hipserve.engines.fusion.style import PRODUCT_STYLES
 from hipserve.engines.layout import CONVOLUTIONS
 from hipserve.graph import (
+    Batchnorm,
+    BatchnormBackward,
     BlockScaleDequantize,
     ConvolutionBwd,
     ConvolutionFwd,
@@ -21,6 +23,7 @@ from hipserve.graph import (
     MoeGroupedMatmul,
     MoeGroupedMatmulBwd,
     Node,
+    Reduction,
 )
 
 
@@ -39,13 +42,18 @@ class _ProductEngine(FusedEngine):
                 later.append(node)
         epilogue = _epilogue_bytes(anchor, later, flow)
         traffic = sum(tensor.nbytes for tensor in anchor.inputs) + int(epilogue * anchor.outputs[0].size)
-        multiplier = Multiplier(program, bool(flow.knob(ALLOW_TF32)), epilogue, traffic)
+        sums = sum(map(_row_sums, later))
+        multiplier = Multiplier(program, bool(flow.knob(ALLOW_TF32)), epilogue, sums, traffic)
         self.write_product(multiplier, anchor, nodes[:position])
         program.finish()
         super().write(program, later, flow)
 
     @abstractmethod
     def write_product(self, multiplier: Multiplier, node: Node, prologues: Sequence[Node]) -> None: ...
+
+
+def _row_sums(node: Node) -> int:
+    return 2 if isinstance(node, Batchnorm | BatchnormBackward) else isinstance(node, Reduction) and 0 in node.axes
 
 
 def _epilogue_bytes(anchor: Node, later: Sequence[Node], flow: Dataflow) -> float:

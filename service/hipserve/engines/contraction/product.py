@@ -47,6 +47,7 @@ class Multiplier:
     program: Program
     allow_tf32: bool
     epilogue: float  # bytes that the step moves for each element of the product
+    sums: int  # over the product's rows, that follow it
     traffic: int  # bytes of its factors and its result
 
     def tiles(self, kind: str, batch: int, rows: int, columns: int, depth: int, run: int, can_split: bool) -> Tiles:
@@ -60,6 +61,7 @@ class Multiplier:
             min(width(kind), 4),
             fast,
             self.epilogue,
+            self.sums,
             self.traffic,
             can_split and not style.frugal,
         )

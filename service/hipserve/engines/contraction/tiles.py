@@ -1,5 +1,6 @@
 """A model of each target's matrix cores, which ranks the ways to tile a product."""
 
+import math
 from dataclasses import dataclass, replace
 
 from hipserve.engines.fusion.grids import ceil_div, power_of_two
@@ -33,8 +34,8 @@ HOPPER = Machine(
     23e3,
     _shapes(
         (128, 256, 64, 8, 4, 1.00, 1),
-        (256, 128, 64, 8, 4, 0.89, 1),
-        (128, 128, 64, 4, 3, 0.81, 2),
+        (256, 128, 64, 8, 4, 0.85, 1),
+        (128, 128, 64, 4, 3, 0.83, 2),
         (128, 128, 64, 8, 3, 0.79, 2),
         (256, 64, 64, 4, 4, 0.65, 1),
         (256, 64, 32, 4, 4, 0.55, 2),
@@ -86,6 +87,7 @@ AMPERE = replace(HOPPER, rate=2.9e6, float32_rate=0.18e6, bandwidth=16e3)
 
 _LAUNCH = 1.7  # microseconds, for the kernel that adds up a split product
 _START = 0.2  # microseconds of each program
+_COLUMN_SUM = 0.002  # microseconds for a warp to add up one column, however many rows it has
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,7 @@ class Problem:
     item: int  # bytes of a factor
     on_matrix_cores: bool
     epilogue: float  # bytes moved for each element of the result
+    sums: int  # over the rows, in the epilogue
     traffic: int  # bytes of the factors and the result
     can_split: bool
 
@@ -117,8 +120,19 @@ def ranked(problem: Problem, target: Target) -> list[Tiles]:
             continue
         ways = [replace(tiles, splits=splits) for splits in _splits(problem, tiles, target.processors * shape.resident)]
         timed = {way: _estimate(problem, way, shape, model, target.processors) for way in ways}
-        estimates |= {way: timed[way] for way in sorted(timed, key=timed.__getitem__)[:2]}
+        for way in sorted(timed, key=timed.__getitem__)[:2]:
+            estimates[way] = timed[way]
+            if model is HOPPER and _suits_persistence(problem, way, target.processors * shape.resident):
+                estimates[replace(way, stages=min(way.stages, 3), persistent=shape.resident)] = 0.95 * timed[way]
     return sorted(estimates, key=estimates.__getitem__)
+
+
+def _suits_persistence(problem: Problem, tiles: Tiles, room: int) -> bool:
+    """A program that loops over tiles loads the next while it stores the last. That pays for short, plain products."""
+    is_plain = problem.can_split and problem.item == 2 and problem.epilogue <= 2 and not problem.sums
+    is_short = tiles.splits == 1 and 4 * tiles.depth <= problem.depth <= 18 * tiles.depth
+    is_large = (tiles.rows, tiles.columns, tiles.warps) in ((128, 128, 4), (128, 256, 8))
+    return is_plain and is_short and is_large and _programs(problem, tiles) > 2 * room
 
 
 def _fitted(tiles: Tiles, problem: Problem) -> Tiles:
@@ -147,7 +161,12 @@ def _estimate(problem: Problem, tiles: Tiles, shape: Shape, model: Machine, proc
     efficiency = shape.efficiency if problem.on_matrix_cores else shape.efficiency**0.5
     together = min(each, shape.resident)
     loop = 2 * area * depth / (rate * efficiency * (together / shape.resident) ** 0.2)
-    end = _START + area * (problem.epilogue if tiles.splits == 1 else 4) / model.bandwidth
+    moved, sums = (problem.epilogue, problem.sums) if tiles.splits == 1 else (4, 0)
+    # Operands beside many sums leave registers for few programs, which hide less of each other's waiting.
+    crowding = max(area / (1024 * tiles.warps), 1) ** 0.5 if moved > 4 else 1
+    end = _START + math.hypot(
+        area * moved * crowding / model.bandwidth, sums * tiles.columns * tiles.warps * _COLUMN_SUM
+    )
     busy, memory = each * (loop + end / together**0.6), problem.traffic / (model.bandwidth * processors)
     partials = problem.batch * problem.rows * problem.columns * tiles.splits * 4
     adding_up = _LAUNCH + 1.5 * partials / (model.bandwidth * processors) if tiles.splits > 1 else 0

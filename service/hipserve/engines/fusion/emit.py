@@ -73,6 +73,8 @@ class Emitter:
             grid.rows.chunk: band * together + within,
             grid.columns.chunk: columns,
         }
+        for load in tiled.early:
+            self._value(load)
         for stores in tiled.rounds:
             self._loops([grid.rows.step, grid.columns.step, grid.depth.step], stores)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hipserve.engines.fusion.statement import Tiles
@@ -86,12 +87,17 @@ class Reduction:
         narrowest, widest = (1, 1) if self.along else (min(32 // self.item, self.rows), 64)
         return self.columns * narrowest > _WORTH_SPLITTING and self.rows < 4 * widest * self.target.processors
 
-    def grid(self, style: Style, reads_twice: bool, is_crossed: bool) -> Grid:
-        """A crossed kernel also reduces over its rows, so each program takes many and holds them whole."""
+    def grid(self, style: Style, streams: Sequence[int], reads_twice: bool, is_crossed: bool) -> Grid:
+        """`streams` are the item sizes of the loads along a row.
+
+        A crossed kernel also reduces over its rows, so each program takes many and holds them whole.
+        """
         target, whole, tile = self.target, power_of_two(self.columns), int(4096 * style.work)
         if self.along:
-            held = is_crossed or (whole <= style.longest_row and reads_twice and not self.is_split)
-            across = whole if held else min(whole, tile)
+            fits = whole * max(len(streams), 1) <= style.held or whole <= 8192
+            held = is_crossed or (fits and reads_twice and not self.is_split)
+            # Wide steps keep few rows in flight, so that a second pass finds its row in the cache.
+            across = whole if held else min(whole, tile * 2 if reads_twice else tile)
             down, narrowest = min(max(tile // 2 // across, 1), power_of_two(self.rows)), 1
         else:
             down, narrowest = min(max(128 // self.item, tile // whole), power_of_two(self.rows)), 32 // self.item
@@ -108,7 +114,11 @@ class Reduction:
         rows = _rows(self.rows, down, columns.chunk.size, warps, target)
         if is_crossed:
             rows = Span(self.rows, down, ceil_div(self.rows, down * style.waves * target.processors // 2))
-        return Grid(Span(1), rows, columns, Span(1), warps, style.stages)
+        # Loads ahead of their use wait in shared memory, of which AMD's GPUs have too little.
+        ahead = (style.stages - 1) * down * across * sum(streams)
+        is_long = max(rows.step.size, columns.step.size) > 3 and not (reads_twice and columns.step.size > 1)
+        stages = style.stages if is_long and target.backend != "hip" and ahead <= target.shared_bytes // 2 else 1
+        return Grid(Span(1), rows, columns, Span(1), warps, stages)
 
 
 def product(batch: int, rows: int, columns: int, depth: int, tiles: Tiles) -> Grid:

@@ -38,6 +38,8 @@ class Kernel:
         self.shape: grids.Reduction | None = None
         self.outer = self.rows = self.columns = Var(1)
         self._bound: Bindings = {}
+        # A product cannot reduce these rows. The kernel that does has registers to spare for their columns too.
+        self._read_again: set[Var] = set()
         self._written: dict[Buffer, Index | None] = {}  # None where the value is not at hand
         self._accessed: dict[Buffer, list[Index]] = defaultdict(list)
         bindings = self._take_domain(root)
@@ -54,11 +56,15 @@ class Kernel:
             return False
         if statement.unroll and (self.product or self.shape):
             return False
+        if statement.reduce and not self._read_again.isdisjoint(statement.over):
+            return False
         for bindings in self._guesses(statement):
             fits = renames(bindings) and self._reads_at_hand(statement, bindings)
             if fits and (member := self._classify(statement, bindings)):
                 self._join(member)
                 return True
+        if self.product and statement.reduce:
+            self._read_again.update(statement.axes)
         return False
 
     def arrange(self) -> None:

@@ -15,6 +15,7 @@ from hipserve.engines.fusion.tiling import Tiled, tile
 from hipserve.engines.index import Var, volume
 from hipserve.target import Target
 
+Place = tuple[int, ...]  # in the order. What finishes a kernel comes right after it, as 3.1 comes before 4
 _MOST_MEMBERS = 40
 _MOST_OPS = 1200
 _MOST_BUFFERS = 128  # a kernel's arguments must fit 4 KiB
@@ -28,19 +29,18 @@ class Scheduler:
         self, statements: Sequence[Work], escapes: Callable[[Buffer], bool], target: Target, style: Style
     ) -> None:
         self._escapes, self._target, self._style = escapes, target, style
-        self._left: dict[Work, tuple[int, int]] = {}  # with its place in the order
-        self._queue: list[tuple[tuple[int, int], Work]] = []
+        self._left: dict[Work, Place] = {}
+        self._queue: list[tuple[Place, Work]] = []
         # These three hold only statements that are left, in order.
         self._writers: dict[Buffer, dict[Work, None]] = defaultdict(dict)
         self._readers: dict[Buffer, dict[Work, None]] = defaultdict(dict)
         self._users: dict[Var, dict[Work, None]] = defaultdict(dict)
-        self._added = 0
         for position, statement in enumerate(statements):
-            self._add(statement, position)
+            self._add(statement, (position,))
 
     def __iter__(self) -> Iterator[Tiled | Launch]:
         while self._queue:
-            (position, _), root = heapq.heappop(self._queue)
+            place, root = heapq.heappop(self._queue)
             if root not in self._left:
                 continue
             self._remove(root)
@@ -48,8 +48,8 @@ class Scheduler:
                 yield root.launch
                 continue
             tiled = tile(self._grow(root), lambda buffer: self._escapes(buffer) or bool(self._readers[buffer]))
-            for statement in tiled.follow_ups:
-                self._add(statement, position)
+            for position, statement in enumerate(tiled.follow_ups):
+                self._add(statement, (*place, position))
             yield tiled
 
     def _grow(self, root: Statement) -> Kernel:
@@ -70,7 +70,7 @@ class Scheduler:
         members = [member.statement for member in kernel.members]
         return not waits and not any(earlier in self._left or earlier in members for earlier in statement.after)
 
-    def _neighbours(self, statement: Statement) -> list[tuple[tuple[int, int], Statement]]:
+    def _neighbours(self, statement: Statement) -> list[tuple[Place, Statement]]:
         """Its readers and what else those wait for, and statements that share its large inputs or its variables."""
         readers = _some(self._readers[statement.target])
         found = readers + [
@@ -88,10 +88,9 @@ class Scheduler:
         tables = [self._writers[statement.target], *(self._readers[buffer] for buffer in statement.reads)]
         return tables + [self._users[var] for var in own]
 
-    def _add(self, statement: Work, position: int) -> None:
-        self._added += 1
-        self._left[statement] = (position, self._added)
-        heapq.heappush(self._queue, (self._left[statement], statement))
+    def _add(self, statement: Work, place: Place) -> None:
+        self._left[statement] = place
+        heapq.heappush(self._queue, (place, statement))
         for table in self._tables(statement):
             table[statement] = None
 

@@ -9,8 +9,8 @@ class Style:
     warps: float = 1  # scales the warps of a program
     unroll: int = 8  # the most neighbouring windows that a thread computes
     waves: int = 4  # programs for each processor, where a reduction is split
-    stages: int = 1  # loads in flight in a reduction's loop
-    longest_row: int = 16384  # that is held in registers and not read again for each pass
+    stages: int = 3  # loads in flight in a reduction's loop
+    held: int = 32768  # the most elements of a row, over all its loads, that stay in registers between passes
     rank: int = 0  # of a matrix product's tiles, in the model's order
     frugal: bool = False  # a product takes no scratch memory: it is not split, and no operand is copied
 
@@ -20,11 +20,11 @@ MEMORY_STYLES = (
     DEFAULT,
     Style(work=2, unroll=4, waves=2),
     Style(work=0.5, unroll=16, waves=8),
-    Style(warps=2, unroll=32, waves=2, longest_row=32768),
-    Style(warps=0.5, unroll=2, waves=8),
-    Style(stages=3, unroll=16, waves=2, longest_row=4096),
-    Style(work=2, warps=0.5, stages=3, unroll=1),
-    Style(work=0.5, warps=2, unroll=4, stages=3),
+    Style(warps=2, unroll=16, waves=2),
+    Style(warps=0.5, unroll=2, waves=8, stages=1),
+    Style(work=2, waves=6, stages=1, held=0),
+    Style(work=2, warps=0.5, unroll=1),
+    Style(unroll=4, waves=2, stages=4),
 )
 # A product's step has memory-bound kernels too, and a depthwise convolution has no others.
 PRODUCT_STYLES = (

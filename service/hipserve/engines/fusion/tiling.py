@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -32,6 +33,7 @@ from hipserve.engines.index import ZERO, Index, Var, spread, volume
 @dataclass(frozen=True)
 class Tiled:
     grid: Grid
+    early: list[Expr]  # loads that start before a product's loop
     rounds: list[list[Store]]  # each is stored before the next is computed
     piece: Var  # the lanes of the columns in one round
     second_depth: Var  # the lanes of a product's depth in its right factor, where they run down and not across
@@ -68,7 +70,7 @@ class _Tiler:
             ]
         piece, rounds = self._in_pieces(self._to_tiles(stores))
         follow_ups = [statement for parts in self._parts.values() for statement in parts.follow_ups]
-        self.tiled = Tiled(grid, rounds, piece, self._second_depth, follow_ups)
+        self.tiled = Tiled(grid, self._early_loads(rounds[0], piece), rounds, piece, self._second_depth, follow_ups)
 
     def _place(self, member: Member) -> Store:
         """In the kernel's variables, with what the kernel computes used directly and not read back."""
@@ -107,14 +109,15 @@ class _Tiler:
                 for child in expr.children
             )
             is_crossed = any(kernel.rows in member.across for member in kernel.members)
-            return kernel.shape.grid(kernel.style, reads_twice, is_crossed)
+            streams = [width(expr.kind) for expr in found if expr.op == "load" and kernel.columns in expr.vars]
+            return kernel.shape.grid(kernel.style, streams, reads_twice, is_crossed)
         narrowest = min((width(expr.kind) for expr in found if expr.op == "load" and expr.vars), default=4)
         per_thread = max(16 // min(narrowest, *(width(store.target.kind) for store in stores), 4), 4)
-        if kernel.outer.size > 2:
-            per_thread //= 2
+        ops = len(found) * kernel.outer.size
+        per_thread = min(per_thread, 8 if ops < 150 else 4 if ops < 280 else 2)  # long kernels need their registers
         if not all(member.statement.vectorized for member in kernel.members):
             per_thread = 1
-        return grids.elementwise(kernel.rows.size, kernel.columns.size, min(per_thread, 8), kernel.target, kernel.style)
+        return grids.elementwise(kernel.rows.size, kernel.columns.size, per_thread, kernel.target, kernel.style)
 
     def _split(self, member: Member, store: Store) -> list[Store]:
         if member.across not in self._parts:
@@ -161,6 +164,18 @@ class _Tiler:
         bound = grid.depth.step, grid.depth.lane, self._second_depth
         dot = make("dot", factors.kind, left, right, *bound, trips, product.precision, covered)
         return make("piece", dot.kind, dot, grid.columns.lane, grid.columns.lane.index)
+
+    def _early_loads(self, stores: list[Store], piece: Var) -> list[Expr]:
+        """A short product would wait twice for memory: for its factors, and then for its epilogue's operands."""
+        grid = self._grid
+        if not self._kernel.product or grid.depth.step.size > int(os.environ.get("PRE", 4)):
+            return []
+        found = walk((store.value for store in stores), lambda expr: expr.op != "dot")
+        tiles = [
+            expr for expr in found if expr.op == "load" and {grid.rows.lane, piece} <= expr.vars and not expr.passes
+        ]
+        held = grid.rows.lane.size * piece.size // (grid.warps * self._kernel.target.warp_size)
+        return tiles if held * sum(width(expr.kind) for expr in tiles) <= 256 else []
 
     def _in_pieces(self, stores: list[Store]) -> tuple[Var, list[list[Store]]]:
         """A product's epilogue takes a few columns at a time, or its values would not fit beside the sums."""

@@ -69,7 +69,7 @@ def share_loads(
     statement.vectorized = innermost not in variables(at)
     budget, wanted = program.style.unroll, overlapping
     if not statement.vectorized:  # neighbours are all the work that a thread has
-        budget, wanted = budget * (4 if overlapping else 1), variables(at)
+        budget, wanted = budget * (2 if overlapping else 1), variables(at)
     # Leave threads enough for the device.
     budget = min(budget, statement.size // (1024 * program.target.processors))
     budget = max(min(budget, _MOST_UNROLLED_OPS // (len(walk([statement.store.value])) * work)), 1)
