@@ -20,7 +20,7 @@ LONG = {"timeout": 1800}
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_a_fresh_environment_runs_a_graph_and_compiles_one(origin, tmp_path):
     call(sys.executable, "-m", "venv", tmp_path / "venv")
-    pip, url = tmp_path / "venv/bin/pip", f"git+{ROOT.as_uri()}"
+    pip, url = tmp_path / "venv/bin/pip", f"git+file://localhost{ROOT}"
     if origin == "wheel":
         call(pip, "wheel", "--no-deps", f"--wheel-dir={tmp_path}", ROOT)
         url = next(tmp_path.glob("*.whl")).as_uri()
