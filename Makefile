@@ -6,7 +6,7 @@ EXTRAS := $(if $(wildcard /dev/kfd),[rocm],$(if $(wildcard /dev/nvidiactl),[cuda
 PYTEST := PATH="$(CURDIR)/$(BIN):$$PATH:$(TOOLS)/bin" HIPSERVE_TEST_ROCM="$${HIPSERVE_TEST_ROCM:-$(TOOLS)}" \
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest
 
-.PHONY: demo test test-exhaustive fuzz lint generate
+.PHONY: demo test test-exhaustive fuzz first-hour lint generate
 
 demo: .venv/runs
 	$(BIN)/python examples/demo.py
@@ -20,6 +20,10 @@ test-exhaustive: .venv/develops .venv/has-tools
 
 fuzz: .venv/develops
 	HIPSERVE_FUZZ_CASES=1000000 $(PYTEST) -q --timeout 0 -k fuzz
+
+# Tests, verifies and times this machine's GPU, and writes hipserve-report.md.
+first-hour: .venv/develops
+	$(BIN)/python -m benchmarks.first_hour
 
 lint: .venv/develops
 	$(BIN)/ruff check
