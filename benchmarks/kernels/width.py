@@ -1,4 +1,4 @@
-"""Every node family on seeded shapes that nothing was tuned for: tiny, odd and large, in both layouts and three types."""
+"""Every node family on seeded shapes that nothing was tuned for, in both layouts and three types."""
 
 import math
 import random

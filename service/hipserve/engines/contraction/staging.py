@@ -1,4 +1,4 @@
-"""Matrix cores need whole, aligned vectors of their factors. A factor that has none is first copied to where it does."""
+"""Matrix cores need whole, aligned vectors. A factor that has none is first copied to where it does."""
 
 from hipserve.engines.fusion.grids import ceil_div
 from hipserve.engines.fusion.program import Program
