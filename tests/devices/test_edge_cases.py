@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 
+from hipserve.engines.toolchain import assembly
 from hipserve.graph import Graph
 from hipserve.planner import draft
 from hipserve.target import Target
@@ -27,6 +28,19 @@ def test_a_flipped_weight_gradient_that_a_later_node_reads(run_gpu, data_type, g
     dy, x = graph.tensor("dy", (1, 4, 4)), graph.tensor("x", (1, 4, 6))
     graph.neg(graph.conv_wgrad(dy, x, (4, 4 // groups, 3), conv_mode="convolution")).set_output()
     check(run_gpu, graph)
+
+
+def test_a_baked_negative_zero_keeps_its_sign(run):
+    graph = Graph()
+    graph.div(graph.tensor("x", (2,)), -0.0).set_name("y").set_output()
+    assert run(graph, {"x": np.array([1, -1])})["y"].tolist() == [-np.inf, np.inf]
+
+
+def test_a_boolean_converts_to_fp8_in_hardware():
+    graph, target = Graph(), Target.named("sm_90")
+    graph.cmp_gt(graph.tensor("x", (64,)), 0).set_output().set_data_type("fp8_e4m3")
+    (source,) = draft(graph.validate(), target).sources.values()
+    assert "e4m3" in assembly(source, target)
 
 
 def test_the_largest_baked_scalar(run):
@@ -97,6 +111,15 @@ def test_graphs_of_unusual_shape(run_gpu, shape, count):
 @pytest.mark.parametrize("shape", [tree, running_sum])
 def test_a_kernels_arguments_fit_four_kibibytes(shape):
     assert max(len(source.signature) for source in draft(built(shape, 512), GFX942).sources.values()) < 4096 // 8
+
+
+def test_a_long_chain_after_pooling_is_not_written_out_for_each_window():
+    graph = Graph()
+    y, _ = graph.resample_fwd(graph.tensor("x", (32, 64, 56, 56)), "maxpool", 3, stride=1, padding=1)
+    for _ in range(40):
+        y = graph.tanh(y)
+    y.set_output()
+    assert max(source.text.count("\n") for source in draft(graph.validate(), GFX942).sources.values()) < 3000
 
 
 @pytest.mark.parametrize("shape", [shuffles, wide_concat, dead_chain])

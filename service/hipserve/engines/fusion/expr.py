@@ -166,7 +166,7 @@ def like(value: Value, model: Expr) -> Expr:
 
 
 def _is_widening(narrow: str, wide: str) -> bool:
-    exact = {FLOAT32: (*HALVES, BOOL), FLOAT64: (*HALVES, FLOAT32, BOOL), INT64: (BOOL, "int8", "uint8", INT32)}
+    exact = {FLOAT32: HALVES, FLOAT64: (*HALVES, FLOAT32), INT64: (BOOL, "int8", "uint8", INT32)}
     return narrow in exact.get(wide, ())
 
 

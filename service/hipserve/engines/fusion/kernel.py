@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from hipserve.target import Target
 
 Bindings = dict[Var, Index]
 _LONGEST_CROSSED_ROW = 8192
+_MOST_REPEATED_OPS = 2400
 
 
 @dataclass
@@ -54,7 +56,7 @@ class Kernel:
         """Add the statement if each of its points can be matched with one of ours."""
         if statement.product or (self.product and not any(buffer in self._written for buffer in statement.reads)):
             return False
-        if statement.unroll and (self.product or self.shape):
+        if (statement.unroll and (self.product or self.shape)) or self._repeated_ops(statement) > _MOST_REPEATED_OPS:
             return False
         if statement.reduce and not self._read_again.isdisjoint(statement.over):
             return False
@@ -77,6 +79,13 @@ class Kernel:
         if length := self._row_length():
             flat, self.rows, self.columns = self.rows, Var(self.rows.size // length), Var(length)
             self._rebind({flat: self.rows.index * length + self.columns.index})
+
+    def _repeated_ops(self, newcomer: Statement) -> int:
+        """Where a thread computes several windows, the other nodes are written out again for each."""
+        statements = [newcomer, *(member.statement for member in self.members)]
+        windowed = {each.axes: math.prod(each.unroll.values()) for each in statements if each.unroll}
+        others = sum(len(each.store.expressions) for each in statements if each.axes not in windowed)
+        return others * (max(windowed.values(), default=1) - 1)
 
     def _take_domain(self, root: Statement) -> Bindings:
         if root.product:
