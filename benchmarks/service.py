@@ -56,10 +56,10 @@ def check(x, y):
         sys.exit("wrong result")
 
 
-def ours(client, x):
+def ours(client, x, **options):
     plan = client.build(relu_graph(x.nbytes))
     check(x, plan.execute({"x0": x})["y0"])
-    return lambda: plan.execute({"x0": x})["y0"]
+    return lambda: plan.execute({"x0": x}, **options)["y0"]
 
 
 def naive(url, x):
@@ -137,11 +137,12 @@ def measure(client, unix_client, naive_url, echo_url):
         400,
         ours=ours(client, x),
         unix=ours(unix_client, x),
+        parsed=ours(client, x, queue_timeout=60),  # a request with a timeout never takes the short cut for repeats
         naive=naive(naive_url, x),
         echo=lambda: echo.exchange("POST", "/", [x.data.cast("B")]),
     )
     large = medians(2, ours=ours(client, big), unix=ours(unix_client, big), naive=naive(naive_url, big))
-    near = medians(10, shared=in_buffers(client, big, "shared"), resident=in_buffers(client, big, "device"))
+    near = medians(40, shared=in_buffers(client, big, "shared"), resident=in_buffers(client, big, "device"))
     bound = medians(40, few=overhead_with_bound(client, 3), many=overhead_with_bound(client, 1000))
     return [
         {"name": "small", "ours": small["ours"], "peers": {"naive": small["naive"], "echo": small["echo"]}},
@@ -149,6 +150,7 @@ def measure(client, unix_client, naive_url, echo_url):
         {"name": "shared", "ours": near["shared"], "peers": {"naive": large["naive"]}},
         {"name": "resident", "ours": near["resident"], "peers": {"small": small["ours"]}},
         {"name": "load", "ours": load[0], "peers": {"naive": load[1]}},
+        {"name": "small-parsed", "ours": small["parsed"], "peers": {"naive": small["naive"], "echo": small["echo"]}},
         {"name": "small-unix", "ours": small["unix"], "peers": {"small": small["ours"]}},
         {"name": "large-unix", "ours": large["unix"], "peers": {"large": large["ours"]}},
         {"name": "bound-1000", "ours": bound["many"], "peers": {"bound-3": bound["few"]}},

@@ -45,9 +45,7 @@ class Settings:
 
     handles: int = setting(4, "Streams on each device.", 1, 64)
     staging_bytes: Bytes = setting(2 * MIB, "Pinned memory of each stream; more is sent in pieces.", 4 * KIB)
-    busy_poll: float = setting(
-        0.0, "Seconds to poll for a worker's answer, or its next request, before sleeping.", 0, 1
-    )
+    busy_poll: float = setting(0.0003, "Seconds to poll around a GPU's run before sleeping, given four cores.", 0, 1)
     compilers: int = setting(0, "Processes that compile kernels; 0 is one for each core, up to 16.", 0)
     compile_memory_bytes: Bytes = setting(8 * GIB, "Memory of a process that plans or compiles.", 256 * MIB)
     device_memory_bytes: Bytes = setting(0, "Memory to use on a device; 0 is 90% of a GPU's, 50% of the host's.", 0)

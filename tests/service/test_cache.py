@@ -3,6 +3,7 @@
 import ctypes
 import os
 import resource
+import shutil
 import stat
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -63,7 +64,7 @@ def test_a_restart_compiles_nothing_even_from_a_read_only_folder(tmp_path):
     assert files(first.cache) == entries
 
 
-def test_two_services_share_a_folder_that_is_damaged_and_full(tmp_path):
+def test_two_services_share_a_folder_that_is_damaged_and_takes_no_writes(tmp_path):
     options = "--plan-cache-bytes=1", "--disk-cache-bytes=200KiB"
     with Server(tmp_path, *options) as server, Server(tmp_path, *options) as doomed:
 
@@ -85,12 +86,11 @@ def test_two_services_share_a_folder_that_is_damaged_and_full(tmp_path):
         assert [runs_right(server, size) for size in (3, 4, 3, 4)] == ["miss", "miss", "disk", "disk"]
         assert any(line["event"] == "cache entry damaged" for line in server.logs())
 
-        for path in files(server.cache):
-            path.unlink()
-        for pid in server.children():  # every write now fails halfway, as on a full disk
-            resource.prlimit(pid, resource.RLIMIT_FSIZE, (64, 64))
+        for folder in server.cache.iterdir():  # no entry can be written now
+            shutil.rmtree(folder)
+            folder.touch()
         assert [runs_right(server, size) for size in (3, 4, 3)] == ["miss"] * 3
-        assert not files(server.cache)
+        assert any(line["event"] == "cache entry not written" for line in server.logs())
 
 
 def test_plans_for_the_interpreter_stay_off_the_disk(server, client, device_name):
@@ -112,6 +112,17 @@ def test_any_damage_to_an_entry_is_a_miss(tmp_path):
         assert cache.get("kernels", "abc", KEY) is None
     cache.put("kernels", "abc", KEY, b"code")
     assert cache.get("kernels", "abc", KEY) == b"code"
+
+
+def test_a_write_that_fails_halfway_leaves_the_old_entry_and_nothing_else(tmp_path):
+    cache, limits = DiskCache(tmp_path, 1 << 40), resource.getrlimit(resource.RLIMIT_FSIZE)
+    cache.put("kernels", "abc", KEY, b"old")
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))  # as on a full disk
+    try:
+        cache.put("kernels", "abc", KEY, bytes(2 << 20))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert cache.get("kernels", "abc", KEY) == b"old" and len(files(tmp_path)) == 1
 
 
 def test_a_foreign_entry_is_logged_with_what_differs(tmp_path, caplog):

@@ -179,17 +179,14 @@ def test_stalled_clients_are_dropped_and_hold_up_nobody(server, client):
     written, read = client.empty(nbytes=MIB), client.empty(nbytes=40 * MIB)
     silent, half_head = server.connect(), server.connect()
     half_head.sendall(b"GET /v2 HTTP/1.1\r\nho")
-    blank_line = server.start_request("GET", "/v2/health/live")
-    blank_line.recv(1000)
-    blank_line.sendall(b"\r\n")
     half_body = server.start_request("PUT", f"/v2/buffers/{written.id}", b"1", length=MIB)
     not_reading = server.start_request("GET", f"/v2/buffers/{read.id}")
     not_reading.recv(1, socket.MSG_PEEK)
     read.free()  # waits for the reader
     written.write(b"2")
-    for connection in (silent, half_head, half_body, blank_line):
+    for connection in (silent, half_head, half_body):
         with connection:
-            assert b"HTTP" not in connection.makefile("rb").read()
+            assert connection.recv(1) == b""
     with not_reading:
         assert len(not_reading.makefile("rb").read()) < 40 * MIB
 

@@ -1,17 +1,29 @@
 """Many connections, large requests and long runs. Those marked exhaustive print what they measure."""
 
-import multiprocessing
 import statistics
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import hipserve
-from tests.service.support import Server, binary_output, eventually, random, read_reply, relu, start_inference, update
+from tests.service.support import (
+    DEVICE,
+    Server,
+    binary_output,
+    eventually,
+    random,
+    read_reply,
+    relu,
+    start_inference,
+    update,
+)
 
 MIB = 1 << 20
 
@@ -122,9 +134,10 @@ def test_probes_answer_under_256_connections(tmp_path):
     print(f"the slowest of {len(probes)} probes took {max(probes):.4f} s")
 
 
-def flood(url, x):
+def flood(url, size):
     client = hipserve.Client(url, "flood")
-    binding = client.build(relu(x.size)).bind({"x": client.upload(x), "y": client.empty(x)})
+    plan = client.build(relu(size))
+    binding = plan.bind({name: client.empty(plan.tensor(name)) for name in "xy"})
 
     def send():
         while True:
@@ -138,16 +151,19 @@ def flood(url, x):
 @pytest.mark.exhaustive
 def test_a_flood_leaves_another_owner_its_results(tmp_path):
     with Server(tmp_path, "--token=a:flood", "--token=b:lone", token="lone") as server:
-        x, client = random(4 * MIB), server.client
+        x, client = random((128 if ":" in DEVICE else 4) * MIB), server.client
         binding = client.build(relu(x.size)).bind({"x": client.upload(x), "y": (result := client.empty(x))})
         alone = statistics.median(seconds(binding.execute) for _ in range(300))
-        (flooder := multiprocessing.get_context("fork").Process(target=flood, args=(server.url, x))).start()
+        flooder = subprocess.Popen(
+            [sys.executable, "-c", f"from tests.service.test_load import flood; flood({server.url!r}, {x.size})"],
+            cwd=Path(__file__).parents[2],
+        )
         try:
-            eventually(lambda: server.in_flight() > 30)
+            eventually(lambda: server.metric("hipserve_run_seconds_count") > 800)
             flooded = statistics.median(seconds(binding.execute) for _ in range(300))
         finally:
             flooder.kill()
-            flooder.join()
+            flooder.wait()
         print(f"median latency {alone * 1e6:.0f} us alone, {flooded * 1e6:.0f} us beside 64 connections of a flood")
         np.testing.assert_array_equal(result.numpy(), np.maximum(x, 0))
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import msgspec
@@ -42,7 +43,7 @@ class Call:
         options = parameters.binary_data_output, parameters.as_uint8, parameters.sequence is None
         key = owner, request.inputs, request.outputs, options
         call = model.calls.get(key)
-        if call is None or not all(buffer.alive for buffer in call.named_buffers):
+        if call is None or not call.is_current():
             call = model.calls[key] = Call(model, request, owner, buffers)
             if len(model.calls) > CALLS_PER_MODEL:
                 model.calls.popitem(last=False)
@@ -52,7 +53,7 @@ class Call:
         self._model, self._owner, self._buffers = model, owner, buffers
         self._placements = dict(model.bound)
         self._places: dict[int, Place] = {}
-        self.named_buffers: set[Buffer] = set()
+        self._named_buffers: set[Buffer] = set()
         self.wire_bytes = 0
         self.sent = [sent for tensor in request.inputs if (sent := self._add_input(tensor))]
         given = self._places.keys() | self._placements.keys()
@@ -62,6 +63,7 @@ class Call:
         self.entries: list[dict[str, object]] = []
         self.returned = self._add_outputs(request)
 
+        self.output_bytes = self.returned[-1].offset + self.returned[-1].nbytes if self.returned else 0
         self.binary_input_bytes = sum(sent.nbytes for sent in self.sent if sent.binary)
         self.binary_output_bytes = sum(returned.nbytes for returned in self.returned if returned.binary)
         self.json_outputs = [returned for returned in self.returned if not returned.binary]
@@ -75,6 +77,18 @@ class Call:
         layout = Layout(places, overwritten_inputs(model.plan, placements), self.input_bytes, self.wire_bytes)
         self.layout, self.layout_key, self.is_new = msgspec.msgpack.encode(layout), next(numbers), True
         del self._model, self._placements, self._places
+
+    def is_current(self) -> bool:
+        return all(buffer.alive for buffer in self._named_buffers)
+
+    def renew_buffers(self) -> None:
+        now = perf_counter()
+        for buffer in self._named_buffers:
+            buffer.used = now
+
+    def join_reply(self, head: bytes, outputs: bytes) -> bytes:
+        """`head`, then the outputs without the gaps between them."""
+        return b"".join([head, *[outputs[offset : offset + nbytes] for nbytes, offset, _, _ in self.returned]])
 
     def _add_input(self, tensor: InferTensor) -> Sent | None:
         name, parameters = quote(tensor.name), tensor.parameters
@@ -146,7 +160,7 @@ class Call:
         buffer = self._buffers.find(self._owner, parameters.shared_memory_region)
         offset, nbytes = parameters.shared_memory_offset, parameters.shared_memory_byte_size
         self._placements[position] = place(model.ports[position], buffer, offset, model.device.name, nbytes)
-        self.named_buffers.add(buffer)
+        self._named_buffers.add(buffer)
         return True
 
     def _put_on_wire(self, position: int, nbytes: int) -> int:

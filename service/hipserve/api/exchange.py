@@ -5,6 +5,7 @@ import secrets
 from collections import Counter
 from collections.abc import AsyncIterator
 from time import perf_counter
+from typing import TYPE_CHECKING
 
 from starlette.types import Message, Receive, Scope, Send
 
@@ -13,12 +14,24 @@ from hipserve.errors import InvalidRequest, Overloaded
 from hipserve.settings import Settings, named
 from hipserve.worker.connection import Piece
 
+if TYPE_CHECKING:
+    from hipserve.api.http import GuardedProtocol
+
 # Headers are lines, as they are sent. None holds a client's text.
 JSON = b"content-type: application/json\r\n"
 BINARY = b"content-type: application/octet-stream\r\n"
-REPLY_AT_ONCE = "hipserve.reply_at_once"  # our extension of ASGI
+EXTENSION = "hipserve"  # of ASGI: the connection, the raw request, and its failure as a repeat
 
 _PROCESS, _COUNTER = secrets.token_hex(4).encode(), itertools.count(1)
+
+
+def next_request_id() -> bytes:
+    return b"%s-%x" % (_PROCESS, next(_COUNTER))
+
+
+def stamp(id: bytes, timings: bytes, seconds: float) -> bytes:
+    """The headers of every reply."""
+    return b"x-request-id: %s\r\nserver-timing: %stotal;dur=%.4f\r\n" % (id, timings, 1000 * seconds)
 
 
 class Exchange:
@@ -27,7 +40,9 @@ class Exchange:
         self.scope, self._receive, self._send, self._settings = scope, receive, send, settings
         self._held_by_owner, self._held = held, 0
         self.began = perf_counter()
-        self.id = b"%s-%x" % (_PROCESS, next(_COUNTER))
+        self.id = next_request_id()
+        self.connection: GuardedProtocol
+        self.connection, self.raw, self.failure = scope["extensions"][EXTENSION]
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.length = int(self.headers[b"content-length"]) if b"content-length" in self.headers else None
         self.owner = ""
@@ -80,9 +95,8 @@ class Exchange:
         self.timings += b"%s;dur=%.4f, " % (name, 1000 * seconds)
 
     def _stamp(self, status: int) -> bytes:
-        """The headers of every reply."""
-        self.status, total = status, 1000 * (perf_counter() - self.began)
-        return b"x-request-id: %s\r\nserver-timing: %stotal;dur=%.4f\r\n" % (self.id, self.timings, total)
+        self.status = status
+        return stamp(self.id, self.timings, perf_counter() - self.began)
 
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
@@ -91,8 +105,7 @@ class Exchange:
 
     async def reply(self, status: int, content: bytes, headers: bytes = JSON) -> None:
         headers += b"content-length: %d\r\n" % len(content)
-        at_once = self.scope["extensions"][REPLY_AT_ONCE]["reply"]
-        if not at_once(self.scope, status, headers + self._stamp(status), content):
+        if not self.connection.reply_at_once(self.scope, status, headers + self._stamp(status), content):
             await self.send({"type": "http.response.start", "status": status, "headers": _pairs(headers)})
             await self._send({"type": "http.response.body", "body": content})
 

@@ -10,6 +10,7 @@ import msgspec
 from hipserve.api.buffers import numbers
 from hipserve.api.call import Call
 from hipserve.api.exchange import Exchange
+from hipserve.api.metrics import Metrics
 from hipserve.api.models import Model
 from hipserve.api.ordering import Claim
 from hipserve.api.reader import Reader
@@ -20,6 +21,26 @@ from hipserve.worker.connection import Job, Piece
 from hipserve.worker.messages import Allocate, Free, Run
 
 TRANSIT = "requests in flight"
+
+
+def run_job(model: Model, call: Call, owner: str, wire: int | None, payload: Sequence[Piece], timed: bool) -> Job:
+    request = Run(model.plan_key, call.layout_key, owner, wire, timed, call.layout if call.is_new else None)
+    call.is_new = False
+
+    def with_plan() -> Run:
+        return msgspec.structs.replace(request, layout=call.layout, executable=model.artifact.executable)
+
+    fetch = None if wire else slice(call.input_bytes, call.input_bytes + call.output_bytes)
+    return Job(owner, request, payload, fetch, with_plan)
+
+
+def measure(metrics: Metrics, device: str, job: Job, queued: float) -> bytes:
+    """Counts a run that has just ended, and gives its part of Server-Timing."""
+    waited, ran = job.started - queued, perf_counter() - job.started
+    metrics.queue_seconds.observe(waited, device)
+    metrics.run_seconds.observe(ran, device)
+    timings = b"queue;dur=%.4f, run;dur=%.4f, " % (1000 * waited, 1000 * ran)
+    return timings if job.value is None else b"%sdevice;dur=%.4f, " % (timings, 1000 * job.value)
 
 
 class Execution:
@@ -34,7 +55,6 @@ class Execution:
         self._wire: int | None = None
         self._held = 0
         self._download: Download | None = None
-        self._times: tuple[float, float] | None = None
         self.fetched = b""
 
     async def __aenter__(self) -> "Execution":
@@ -47,8 +67,6 @@ class Execution:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self.release()
-        if self._times:
-            self.service.metrics.observe_run(self.device.name, *self._times)
         try:
             if self._download:
                 await self._download.aclose()
@@ -98,34 +116,20 @@ class Execution:
             await self.claim.wait(self._deadline)
 
     async def run(self, timed: bool = False) -> None:
-        call, model, exchange = self.call, self.model, self.exchange
-        request = Run(
-            model.plan_key, call.layout_key, self.owner, self._wire, timed, call.layout if call.is_new else None
-        )
-        call.is_new = False
-
-        def with_plan() -> Run:
-            return msgspec.structs.replace(request, layout=call.layout, executable=model.artifact.executable)
-
-        output_bytes = call.returned[-1].offset + call.returned[-1].nbytes if call.returned else 0
-        fetch = slice(call.input_bytes, call.input_bytes + output_bytes) if self.staged else None
-        job = Job(self.owner, request, self._payload, fetch, with_plan)
+        call = self.call
+        job = run_job(self.model, call, self.owner, self._wire, self._payload, timed)
         await self.connection.submit(job, self._deadline and max(self._deadline - perf_counter(), 0))
-        self._times = waited, ran = job.started - self._queued, perf_counter() - job.started
-        exchange.timings += b"queue;dur=%.4f, run;dur=%.4f, " % (1000 * waited, 1000 * ran)
-        if timed:
-            exchange.note_time(b"device", job.value)
+        self.exchange.timings += measure(self.service.metrics, self.device.name, job, self._queued)
         self.fetched = job.fetched
         if self._wire:
-            self._download = Download(self.connection, self.owner, self._wire, call.input_bytes, output_bytes)
+            self._download = Download(self.connection, self.owner, self._wire, call.input_bytes, call.output_bytes)
 
     def release(self) -> None:
         """Let the next request at the buffers."""
         if self.claim:
             self.claim.release()
-            self.claim, now = None, perf_counter()
-            for buffer in self.call.named_buffers:
-                buffer.used = now
+            self.claim = None
+            self.call.renew_buffers()
 
     def outputs(self) -> Reader:
         return Reader(self._download.next_piece) if self._download else Reader.of([self.fetched])

@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 from hipserve.api.exchange import JSON, Exchange
 from hipserve.api.inference import infer
 from hipserve.api.reader import too_long
+from hipserve.api.repeat import INFER_ROUTE
 from hipserve.api.routes import allowed_methods, create_app
 from hipserve.api.service import Service
 from hipserve.errors import HipserveError, Internal, InvalidRequest, NotFound, Overloaded
@@ -20,7 +21,6 @@ from hipserve.logs import log, logger
 from hipserve.protocol import Failure
 
 OPEN_PATHS = frozenset(("/v2/health/live", "/v2/health/ready", "/metrics"))
-INFER_ROUTE = "/v2/models/{id}/infer"
 METHODS = frozenset(("GET", "POST", "PUT", "DELETE"))
 ERROR_HEADERS = {401: b"www-authenticate: Bearer\r\n", 503: b"retry-after: 1\r\n"}
 
@@ -38,6 +38,8 @@ class Gateway:
         service.in_flight += counted
         failure = None
         try:
+            if exchange.failure:
+                raise exchange.failure
             service.access.check_origin(exchange.headers)
             if counted:
                 self.admit(exchange)
@@ -55,9 +57,10 @@ class Gateway:
         seconds = perf_counter() - exchange.began
         route = INFER_ROUTE if is_inference else getattr(scope.get("route"), "path", "other")
         method = method if method in METHODS else "other"
-        service.metrics.observe_request(method, route, exchange.status, seconds)
+        service.metrics.requests[method, route, exchange.status] += 1
+        service.metrics.request_seconds.observe(seconds, route)
         if failure:
-            service.metrics.errors.labels(route, failure.code).inc()
+            service.metrics.errors[route, failure.code] += 1
         routine = not counted or (is_inference and not failure)
         if logger.isEnabledFor(level := logging.DEBUG if routine else logging.INFO):
             outcome = {"code": failure.code, "error": failure.error} if failure else {}

@@ -11,6 +11,7 @@ from hipserve.api.execution import Execution
 from hipserve.api.json_tensors import decode_request, encode_reply
 from hipserve.api.models import Binding
 from hipserve.api.reader import Reader, too_long
+from hipserve.api.repeat import Repeat
 from hipserve.api.service import Service
 from hipserve.compiler.builder import QUICK_JSON_BYTES
 from hipserve.errors import HipserveError, InvalidRequest, OutOfMemory, Overloaded, TooLarge
@@ -50,6 +51,11 @@ async def infer(service: Service, exchange: Exchange, id: str) -> None:
         await execution.run(parameters.timed)
         execution.release()
         if execution.staged:
+            if exchange.raw and not (inline or call.json_outputs or parameters.timeout or request.id is not None):
+                head, headers = finish_head(call.reply_json, request, call)
+                exchange.connection.remember(
+                    exchange.raw, Repeat(service, exchange, model, call, parameters.timed, head, headers)
+                )
             return await exchange.reply(200, *await whole_reply(execution, request))
         head, pieces, headers = await streamed_reply(execution, request)
         await exchange.stream(len(head) + call.binary_output_bytes, pieces, headers)
@@ -113,8 +119,7 @@ async def whole_reply(execution: Execution, request: InferRequest) -> tuple[byte
     call = execution.call
     if execution.staged and not call.json_outputs:
         head, headers = finish_head(call.reply_json, request, call)
-        outputs = memoryview(execution.fetched)
-        return b"".join([head, *[outputs[offset : offset + nbytes] for nbytes, offset, _, _ in call.returned]]), headers
+        return call.join_reply(head, execution.fetched), headers
     _, pieces, headers = await streamed_reply(execution, request)
     return b"".join([piece async for piece in pieces]), headers
 

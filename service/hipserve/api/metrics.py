@@ -1,12 +1,16 @@
 """What /metrics tells. Every label comes from a fixed set: routes, codes, and the names of devices."""
 
+import math
+from bisect import bisect_left
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from functools import cache
-from typing import TYPE_CHECKING
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 if TYPE_CHECKING:
     from hipserve.api.service import Service
@@ -26,38 +30,58 @@ DEVICE_GAUGES = (
 )
 
 
+Labels = tuple[Any, ...]
+
+
+class Counts(Counter[Labels]):
+    """A counter. The library's own take locks, which cost a tenth of a small request; we have one thread."""
+
+    def family(self, name: str, description: str, *labels: str) -> Metric:
+        family = CounterMetricFamily(f"hipserve_{name}", description, labels=labels)
+        for values, count in self.items():
+            family.add_metric([*map(str, values)], count)
+        return family
+
+
+class Times(defaultdict[Labels, list[float]]):
+    """A histogram: for each set of labels, the count in each bucket and then the sum."""
+
+    def __init__(self) -> None:
+        super().__init__(lambda: [0.0] * (len(SECONDS) + 2))
+
+    def observe(self, seconds: float, *labels: str) -> None:
+        tally = self[labels]
+        tally[bisect_left(SECONDS, seconds)] += 1
+        tally[-1] += seconds
+
+    def family(self, name: str, description: str, *labels: str) -> Metric:
+        family = HistogramMetricFamily(f"hipserve_{name}_seconds", description, labels=labels)
+        for values, (*counts, total) in self.items():
+            bounds = map(floatToGoString, (*SECONDS, math.inf))
+            family.add_metric(values, list(zip(bounds, accumulate(counts), strict=True)), total)
+        return family
+
+
 class Metrics(Collector):
     def __init__(self, service: "Service") -> None:
-        disable_created_metrics()
         self._service = service
-        self.registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
-        registry.register(self)
-
-        def histogram(name: str, description: str, *labels: str) -> Histogram:
-            return Histogram(f"hipserve_{name}_seconds", description, labels, registry=registry, buckets=SECONDS)
-
-        def counter(name: str, description: str, *labels: str) -> Counter:
-            return Counter(f"hipserve_{name}", description, labels, registry=registry)
-
-        self.errors = counter("errors", "Failed requests, by the code of the error.", "route", "code")
-        self.plan_lookups = counter("plan_lookups", "Plans asked for, by the cache that had them.", "device", "cache")
-        self.compile_seconds = histogram("compile", "Time to compile a plan, or read it from disk.", "device", "cache")
-        # Looking up labels costs more than counting.
-        self._requests = cache(counter("requests", "Requests, by HTTP status.", "method", "route", "status").labels)
-        self._request_seconds = cache(histogram("request", "Time to answer a request.", "route").labels)
-        self._queue_seconds = cache(histogram("queue", "Time that a run waited for its turn.", "device").labels)
-        self._run_seconds = cache(histogram("run", "Time that a run held a stream.", "device").labels)
-
-    def observe_request(self, method: str, route: str, status: int, seconds: float) -> None:
-        self._requests(method, route, status).inc()
-        self._request_seconds(route).observe(seconds)
-
-    def observe_run(self, device: str, waited: float, ran: float) -> None:
-        self._queue_seconds(device).observe(waited)
-        self._run_seconds(device).observe(ran)
+        self.requests, self.errors, self.plan_lookups = Counts(), Counts(), Counts()
+        self.request_seconds, self.queue_seconds, self.run_seconds = Times(), Times(), Times()
+        self.compile_seconds = Times()
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        self.registry.register(self)
 
     def collect(self) -> Iterator[Metric]:
+        yield self.requests.family("requests", "Requests, by HTTP status.", "method", "route", "status")
+        yield self.errors.family("errors", "Failed requests, by the code of the error.", "route", "code")
+        yield self.plan_lookups.family(
+            "plan_lookups", "Plans asked for, by the cache that had them.", "device", "cache"
+        )
+        yield self.request_seconds.family("request", "Time to answer a request.", "route")
+        yield self.queue_seconds.family("queue", "Time that a run waited for its turn.", "device")
+        yield self.run_seconds.family("run", "Time that a run held a stream.", "device")
+        yield self.compile_seconds.family("compile", "Time to compile a plan, or read it from disk.", "device", "cache")
         service = self._service
         devices = [device.describe() for device in service.devices.values()]
         for name, field, description in DEVICE_GAUGES:

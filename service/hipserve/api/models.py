@@ -25,7 +25,7 @@ class Model:
     def __init__(self, artifact: Artifact, device: Supervisor) -> None:
         self.artifact, self.device, self.plan = artifact, device, artifact.plan
         self.id, self.plan_key = self.plan.id, next(numbers)
-        self.ports = self.plan.ports
+        self.ports, self.used = self.plan.ports, perf_counter()
         self.baked = frozenset(self.plan.baked)
         self.positions = {port.name: position for position, port in enumerate(self.ports)}
         self.positions |= {f"uid:{port.uid}": position for position, port in enumerate(self.ports)}

@@ -18,7 +18,7 @@ class Claim:
     released: asyncio.Event | None = None  # made by the first that waits for it
 
     async def wait(self, deadline: float | None = None) -> None:
-        while earlier := self._obstacle():
+        while earlier := self.obstacle():
             earlier.released = earlier.released or asyncio.Event()
             try:
                 async with asyncio.timeout(deadline and deadline - perf_counter()):
@@ -32,7 +32,7 @@ class Claim:
             if self.released:
                 self.released.set()
 
-    def _obstacle(self) -> "Claim | None":
+    def obstacle(self) -> "Claim | None":
         """The latest one: where many wait for one buffer, each is woken once."""
         claims = self.order.claims
         for position in range(claims.index(self) - 1, -1, -1):

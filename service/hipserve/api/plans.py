@@ -51,7 +51,7 @@ class Plans:
             joined = (record.id, device) in self._builds
             model, level = await self._builds.join((record.id, device), partial(self._build, record, device))
             level = "memory" if joined else level
-        self.metrics.plan_lookups.labels(device.name, level).inc()
+        self.metrics.plan_lookups[device.name, level] += 1
         return model, level
 
     async def find(self, id: str, device: Supervisor) -> tuple[Model, CacheLevel]:
@@ -75,7 +75,7 @@ class Plans:
         began = perf_counter()
         artifact, level = await self.builder.build(record, Target.named(device.target), partial(self._tune, device))
         seconds = perf_counter() - began
-        self.metrics.compile_seconds.labels(device.name, level).observe(seconds)
+        self.metrics.compile_seconds.observe(seconds, device.name, level)
         log("plan built", plan=record.id, device=device.name, cache=level, seconds=round(seconds, 3))
         needs = max([artifact.plan.workspace_bytes, *(port.nbytes for port in artifact.plan.ports)])
         if needs > device.budget:

@@ -4,7 +4,7 @@ import re
 import weakref
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -25,7 +25,8 @@ Key = str | int | Tensor | TensorInfo
 REBUILDS = 3  # behind a load balancer, the next request may reach another replica again
 JSON_LENGTH_HEADER = JSON_LENGTH.encode()
 encode = msgspec.json.Encoder().encode
-decode_reply = msgspec.json.Decoder(InferReply).decode
+decode_reply = lru_cache(64)(msgspec.json.Decoder(InferReply).decode)
+layout_of_port = lru_cache(4096)(Layout.of)
 
 
 def spelled(key: Key) -> str:
@@ -97,7 +98,7 @@ class Model:
 
         outputs, body = Outputs(self._ports, reply), reply.body
         position = int(reply.headers.get(JSON_LENGTH_HEADER, len(body)))
-        for tensor in decode_reply(body[:position]).outputs:
+        for tensor in decode_reply(bytes(body[:position])).outputs:
             if (nbytes := tensor.parameters.binary_data_size) is None:
                 outputs[tensor.name] = written[tensor.name]
                 continue
@@ -149,7 +150,7 @@ class Model:
     def _region(self, name: str, buffer: Buffer) -> dict[str, Any]:
         if not isinstance(buffer, Buffer):
             raise InvalidRequest(f"tensor {quote(name)} needs a Buffer from upload() or empty(), not {type(buffer)}")
-        if buffer.layout and buffer.layout != (layout := Layout.of(self._ports[name])):
+        if buffer.layout and buffer.layout != (layout := layout_of_port(self._ports[name])):
             raise InvalidRequest(
                 f"tensor {quote(name)} is {layout}, but its buffer holds {buffer.layout}; make it with like=that tensor"
             )

@@ -42,6 +42,7 @@ class Connection:
             raise httpx.ConnectError(f"cannot connect to {where}: {error}") from error
         self.socket.settimeout(timeout)
         self.pid, self.used, self.reusable = os.getpid(), monotonic(), False
+        self._parser: httptools.HttpResponseParser | None = None
         self._poll = select.poll()
         self._poll.register(self.socket, select.POLLIN)
 
@@ -63,14 +64,15 @@ class Connection:
     def receive(self) -> Reply:
         self._headers: dict[bytes, bytes] = {}
         self._body, self._has_head, self._complete = bytearray(), False, False
-        parser = httptools.HttpResponseParser(self)
+        parser = self._parser or httptools.HttpResponseParser(self)
+        self._parser = None
         while not self._complete:
             if self._has_head and (length := int(self._headers.get(b"content-length", 0))) > SMALL_BYTES:
                 body = self._receive_into(np.empty(length, np.uint8).data)
                 break
             parser.feed_data(self.socket.recv(SMALL_BYTES) or self._cut_off())
         else:
-            body = memoryview(self._body)
+            body, self._parser = memoryview(self._body), parser  # it has seen a whole reply, so it can go on
         self.used, self.reusable = monotonic(), self._headers.get(b"connection", b"").lower() != b"close"
         reply = Reply(parser.get_status_code(), self._headers, body)
         del self._body

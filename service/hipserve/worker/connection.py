@@ -51,6 +51,8 @@ class Connection:
         self.status = Status()
         self.alive = True
         self.staging_bytes = settings.staging_bytes // mmap.PAGESIZE * mmap.PAGESIZE
+        has_spare_cores = ":" in device and len(os.sched_getaffinity(0)) >= 4  # the CPU device needs them all
+        self._busy_poll = settings.busy_poll * has_spare_cores
         self._loop = asyncio.get_running_loop()
         self.opened = asyncio.Event()  # or failed to
         self.ended: asyncio.Future[str] = self._loop.create_future()  # with the reason
@@ -71,7 +73,7 @@ class Connection:
             self._child = await Child.start("hipserve.worker.process", [control, *self._links], [descriptor])
         finally:
             os.close(descriptor)
-        limits = settings.device_memory_bytes, settings.plan_cache_bytes, settings.busy_poll
+        limits = settings.device_memory_bytes, settings.plan_cache_bytes, self._busy_poll
         control.send(encode(Start(self.device, descriptor, self.staging_bytes, *limits)))
 
     @property
@@ -160,12 +162,12 @@ class Connection:
         for piece in job.payload:
             staging[position : (position := position + len(piece))] = piece
         self._links[handle].send(encode(job.request))
-        if self.settings.busy_poll and len(self._running) == 1:
+        if self._busy_poll and len(self._running) == 1:
             self._stay_awake(job)
 
     def _stay_awake(self, job: Job) -> None:
         """Waking a core takes longer than a small run. A loop with a callback to make does not sleep."""
-        if not job.done.done() and perf_counter() - job.started < self.settings.busy_poll:
+        if not job.done.done() and perf_counter() - job.started < self._busy_poll:
             self._loop.call_soon(self._stay_awake, job)
 
     def _on_done(self, handle: int, message: bytes) -> None:

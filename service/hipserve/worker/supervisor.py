@@ -44,6 +44,9 @@ class Supervisor:
             raise DeviceUnavailable(f"{self.name} is restarting; try again in a moment")
         return self._connection
 
+    def has_room(self, owner: str) -> bool:
+        return self.ready and self._admitted[owner] < self.settings.max_queue
+
     def admit(self, owner: str) -> None:
         """Count a request until `leave`. Nothing that it does later is refused for overload."""
         if self._admitted[owner] >= self.settings.max_queue:
