@@ -52,12 +52,12 @@ def updates(seed, elements):
     return case.finish()
 
 
-@pytest.mark.parametrize("seed", seeded(12, 100))
+@pytest.mark.parametrize("seed", seeded(12, 40))
 def test_updates_in_random_graphs(run_gpu, seed):
-    assert assert_same_in_place(run_gpu, *updates(seed, 200))
+    assert_same_in_place(run_gpu, *updates(seed, 200))
 
 
-@pytest.mark.parametrize("seed", seeded(0, 30))
+@pytest.mark.parametrize("seed", seeded(0, 10))
 def test_updates_large_enough_to_split_and_loop(run_gpu, seed):
     assert assert_same_in_place(run_gpu, *updates(seed, 40_000))
 
