@@ -30,9 +30,11 @@ RESULTS = Path(__file__).parent / "results"
 
 def setup(name, device="cpu"):
     torch.manual_seed(0)
-    model = torchvision.models.get_model(name)
-    for layer in getattr(model, "heads", ()):
-        layer.reset_parameters()  # it starts as zeros, which would leave no other gradient to check
+    # Residual branches start small, or bfloat16 would drown the gradients that are checked. Zeros would hide them.
+    model = torchvision.models.get_model(name, **{"zero_init_residual": True} if "resnet" in name else {})
+    for key, each in model.named_parameters():
+        if key.endswith("weight") and not each.any():
+            torch.nn.init.normal_(each, std=0.05)
     model.to(device, memory_format=torch.channels_last)
     images = torch.randn(BATCH, 3, SIDES[name], SIDES[name]).to(device, memory_format=torch.channels_last)
     labels = torch.randint(1000, (BATCH,)).to(device)
@@ -125,21 +127,22 @@ def measure_peer(name, folder, peer):
     os.environ |= {"TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"), "TRITON_CACHE_DIR": str(folder / "triton")}
     torch.backends.cudnn.benchmark = True
     torch.cuda.set_stream(stream := torch.cuda.Stream())
-    model, *rest = setup(name, "cuda")
-    model = torch.compile(model, dynamic=False) if peer == "compiled" else model
+    model, optimizer, *batch = setup(name, "cuda")
+    forward, before = torch.compile(model, dynamic=False) if peer == "compiled" else model, on_the_host(model)
 
     def step():
-        peer_step(model, *rest)
+        peer_step(forward, optimizer, *batch)
         torch.cuda.synchronize()
 
     start = microseconds(step)
+    after = on_the_host(model)
     step()
     torch.cuda.reset_peak_memory_stats()
     step()
     memory = torch.cuda.max_memory_allocated()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=stream):
-        peer_step(model, *rest)
+        peer_step(forward, optimizer, *batch)
 
     def replay():
         began, ended = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
@@ -149,31 +152,41 @@ def measure_peer(name, folder, peer):
         ended.synchronize()
         return began.elapsed_time(ended) * 1000
 
-    return {"time": median(replay), "start": start, "memory": memory}
+    figures = {"time": median(replay), "start": start, "memory": memory}
+    if peer == "eager":
+        figures["errors"] = gradient_errors(model, *batch, before, torch.load(folder / "weights"), after)
+    return figures
 
 
-def measure_errors(name, folder):
-    """Of the first step's gradients, ours and eager's, relative to float64's."""
-    model, optimizer, images, labels = setup(name, "cuda")
-    before = {key: each.detach().double() for key, each in model.named_parameters()}
-    exact = {key: each.clone().requires_grad_() for key, each in before.items()}
-    buffers = {key: each.double() if each.is_floating_point() else each.clone() for key, each in model.named_buffers()}
-    parts = 1 if buffers else 8  # to save memory, where no statistic spans the batch
+def on_the_host(model):
+    return {key: each.detach().to("cpu", copy=True) for key, each in model.state_dict().items()}
+
+
+def gradient_errors(model, images, labels, before, *afters):
+    """Of the gradients that a first step applied, relative to those in float64."""
+    torch.backends.cudnn.benchmark = False
+    exact = {
+        key: each.to(images.device, torch.float64 if each.is_floating_point() else None) for key, each in before.items()
+    }
+    weights = {key: exact[key].requires_grad_() for key, _ in model.named_parameters()}
+    parts = 8 if len(weights) == len(exact) else 1  # to save memory, where no statistic spans the batch
     for x, y in zip(images.double().chunk(parts), labels.chunk(parts), strict=True):
-        (cross_entropy(torch.func.functional_call(model, exact | buffers, x), y) / parts).backward()
-    peer_step(model, optimizer, images, labels)
+        (cross_entropy(torch.func.functional_call(model, exact, x), y) / parts).backward()
 
+    @torch.no_grad()
     def error(after):
-        gaps = [((before[key] - after[key].cuda()) / RATE - each.grad).norm() for key, each in exact.items()]
-        return float(torch.stack(gaps).norm() / torch.stack([each.grad.norm() for each in exact.values()]).norm())
+        gaps = [((each - after[key].to(each)) / RATE - each.grad).norm() for key, each in weights.items()]
+        return float(torch.stack(gaps).norm() / torch.stack([each.grad.norm() for each in weights.values()]).norm())
 
-    return round(error(torch.load(folder / "weights")), 4), round(error(model.state_dict()), 4)
+    return [round(error(after), 4) for after in afters]
 
 
 def apart(function, *arguments):
     """In a process of its own, so that every start is cold and all memory comes back."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
-        return pool.submit(function, *arguments).result()
+        figures = pool.submit(function, *arguments).result()
+    print(function.__name__, arguments[0], figures, flush=True)
+    return figures
 
 
 def measure(name, folder, peers, tuned):
@@ -181,7 +194,7 @@ def measure(name, folder, peers, tuned):
     warm = apart(measure_warm_start, name, folder) if name == "resnet50" else None
     ours = apart(measure_ours, name, folder, {"global.benchmarking": 1}) if tuned else default
     theirs = {peer: apart(measure_peer, name, folder, peer) for peer in peers}
-    error, eager_error = apart(measure_errors, name, folder)
+    error, eager_error = theirs["eager"]["errors"]
     is_right = error <= 1.5 * eager_error  # a wrong result has no time
 
     def of_peers(key):
@@ -216,7 +229,6 @@ def main():
         peers = ["eager", *["compiled"] * (name in arguments.compiled)]
         with tempfile.TemporaryDirectory() as folder:
             report["device"], cases = measure(name, Path(folder), peers, name in arguments.tuned)
-        print(*map(json.dumps, cases), sep="\n", flush=True)
         report["cases"] += cases
         arguments.output.write_text(json.dumps(report, indent=1) + "\n")
 

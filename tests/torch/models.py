@@ -19,7 +19,8 @@ def images(side, classes=10):
 
 
 def mlp(*middle):
-    model = nn.Sequential(nn.Linear(12, 16), nn.Tanh(), *middle, nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 5))
+    """Smooth: in bfloat16, one ReLU that rounds to the other side would outweigh every other error of so few units."""
+    model = nn.Sequential(nn.Linear(12, 16), nn.Tanh(), *middle, nn.Linear(16, 16), nn.SiLU(), nn.Linear(16, 5))
     return Task(model, lambda size: (torch.randn(size, 12), torch.randint(5, (size,))))
 
 
