@@ -171,3 +171,11 @@ def test_a_deep_graph_does_not_recurse():
     y.set_output(True)
     graph.nodes.reverse()
     assert len(Graph.deserialize(graph.serialize()).ordered) == 3000
+
+
+@pytest.mark.parametrize("op", ["max", "cmp_gt", "div"])
+def test_uint64_is_never_ordered_as_if_it_were_signed(op):
+    graph = Graph(io_data_type="uint64")
+    with pytest.raises(InvalidGraph, match=r"UINT64.*convert it with identity"):
+        getattr(graph, op)(graph.tensor("a", (2,)), graph.tensor("b", (2,))).set_output()
+        graph.validate()

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 # Far past any memory, and low enough that sums of sizes in bits stay within 64-bit integers.
 MAX_ELEMENTS = 2**48
 
+_MOVES = ("identity", "view", "concat", "gather", "custom_op")
+
 
 class Structure(NamedTuple):
     ordered: list[Node]
@@ -121,6 +123,15 @@ def _sort(nodes: list[Node], writers: dict[Tensor, int]) -> list[int]:
     raise InvalidGraph(f"{_at(position, nodes[position])} is on a cycle: {through[position]} depends on its output")
 
 
+def _check_uint64(node: Node) -> None:
+    """Integers are computed in int64, which gets the upper half of UINT64 right only where it wraps."""
+    for tensor in node.inputs:
+        if tensor.data_type is DataType.UINT64 and tensor is not getattr(node, "index", None) and node.op not in _MOVES:
+            if node.op in ("add", "sub", "mul") and not node.outputs[0].data_type.is_float:
+                continue
+            raise node.wrong_type(tensor, "another type: convert it with identity, since UINT64 is meant for indices")
+
+
 def _check_node(node: Node) -> None:
     if not node.compute_data_type:
         raise InvalidGraph("neither it nor the graph has a compute_data_type; float is usual")
@@ -131,6 +142,7 @@ def _check_node(node: Node) -> None:
     for tensor in node.outputs:
         _check_result(tensor)
     node.check()
+    _check_uint64(node)
     if any(tensor.ragged_offset for tensor in node.inputs + node.outputs):
         for name, tensor in node.tensors(node.input_fields + node.output_fields):
             if tensor.ragged_offset and name not in node.may_be_ragged:
