@@ -38,21 +38,25 @@ def describe(case):
 
 def pytorch(x, dy, window, stride, padding, mode):
     """It pads by hand, since PyTorch allows no more padding than half a window."""
-    x, sides = torch.from_numpy(x.astype(np.float64)).requires_grad_(), [padding] * 6
-    results = {}
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    x, dy = (torch.from_numpy(array.astype(np.float32)).to(device).double() for array in (x, dy))
+    x, sides, results = x.requires_grad_(), [padding] * 6, {}
     if mode == "maxpool":
         y, places = F.max_pool3d(F.pad(x, sides, value=-math.inf), window, stride, return_indices=True)
-        results["index"] = F.pad(torch.arange(x[0, 0].numel()).reshape(x.shape[2:]), sides, value=-1).flatten()[places]
+        positions = torch.arange(x[0, 0].numel(), device=device).reshape(x.shape[2:])
+        results["index"] = F.pad(positions, sides, value=-1).flatten()[places]
         y = y.masked_fill(results["index"] < 0, torch.finfo(torch.float32).min)
     else:
         y = F.avg_pool3d(F.pad(x, sides), window, stride)
         if mode == "avgpool_exclude_padding":
             share = F.avg_pool3d(F.pad(torch.ones_like(x[:1, :1]), sides), window, stride)
             y = y / share.clamp(min=1 / math.prod(window))
-    return results | {"y": y.detach(), "dx": torch.autograd.grad(y, x, torch.from_numpy(dy.astype(np.float64)))[0]}
+    results |= {"y": y.detach(), "dx": torch.autograd.grad(y, x, dy)[0]}
+    return {name: tensor.cpu().numpy() for name, tensor in results.items()}
 
 
-def check(run, shape, window, stride, padding, mode, layout, data_type):
+def graph_of(shape, window, stride, padding, mode, layout, data_type):
+    """None where the index type is too narrow, which must be refused."""
     (mode, index_type), graph, order = mode, Graph(io_data_type=data_type), LAYOUTS[layout]
     x, fields = graph.tensor("x", shape, packed(shape, order)), {"stride": stride, "padding": padding}
     y, index = graph.resample_fwd(x, mode, window, generate_index=bool(index_type), **fields)
@@ -64,13 +68,26 @@ def check(run, shape, window, stride, padding, mode, layout, data_type):
         if np.iinfo(index_type).max <= math.prod(shape[2:]):
             with pytest.raises(InvalidGraph, match="a wider type"):
                 graph.validate()
-            return
-    inputs = random_inputs(graph)
-    exact, actual = pytorch(inputs["x"], inputs["dy"], window, stride, padding, mode), run(graph, inputs)
-    with np.errstate(over="ignore"):
-        expected = {name: array.numpy().astype(actual[name].dtype) for name, array in exact.items()}
-    assert actual["y"].dtype == DataType.of(data_type).numpy
-    assert not compare(graph, expected, actual)
+            return None
+    return graph.validate()
+
+
+def check(run, *cases):
+    """The cases differ only in layout and index type, so they share their inputs and their right answer."""
+    _, window, stride, padding, (mode, _), _, data_type = cases[0]
+    if not (graphs := [graph for case in cases if (graph := graph_of(*case))]):
+        return
+    inputs, accepted = random_inputs(graphs[0]), None
+    exact = pytorch(inputs["x"], inputs["dy"], window, stride, padding, mode)
+    for graph in graphs:
+        actual = run(graph, inputs)
+        assert actual["y"].dtype == DataType.of(data_type).numpy
+        if "index" in actual:
+            assert np.array_equal(actual["index"], exact["index"].astype(actual["index"].dtype))
+        if (bits := (actual["y"].tobytes(), actual["dx"].tobytes())) != accepted:
+            with np.errstate(over="ignore"):
+                assert not compare(graph, {name: exact[name].astype(actual[name].dtype) for name in exact}, actual)
+            accepted = bits
 
 
 def pytest_generate_tests(metafunc):
@@ -80,13 +97,14 @@ def pytest_generate_tests(metafunc):
 
 @pytest.mark.parametrize("case", sorted(SAMPLE, key=GRID.index), ids=describe)
 def test_a_sample_of_the_grid(compiled_device, case):
-    check(runner(compiled_device), *case)
+    check(runner(compiled_device), case)
+
+
+def problem(case):
+    return (*case[:4], case[4][0], case[6])
 
 
 @pytest.mark.exhaustive
-@pytest.mark.timeout(1800)
-@pytest.mark.parametrize("geometry", list(dict.fromkeys(case[:4] for case in GRID)), ids=describe)
-def test_the_whole_grid(compiled_device, geometry):
-    for case in GRID:
-        if case[:4] == geometry:
-            check(runner(compiled_device), *case)
+@pytest.mark.parametrize("shared", list(dict.fromkeys(map(problem, GRID))), ids=describe)
+def test_the_whole_grid(compiled_device, shared):
+    check(runner(compiled_device), *(case for case in GRID if problem(case) == shared))
