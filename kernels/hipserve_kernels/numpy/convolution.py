@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from hipserve_kernels.numpy import depthwise
 from hipserve_kernels.numpy.chunks import Index, chunks, extents, store
 from hipserve_kernels.numpy.matmul import for_blas
 from hipserve_kernels.numpy.memory import span, strided
@@ -179,6 +180,8 @@ def multiply(a: ndarray, b: ndarray, by_columns: bool) -> ndarray:
 
 
 def forward(x: ndarray, w: ndarray, y: ndarray, **fields: Any) -> None:
+    if depthwise.suits(x, w, y, fields):
+        return depthwise.forward(x, w, y, **fields)
     conv = (Flattened if Flattened.suits(x, w, y, fields) else Convolution)(x, w, y, **fields)
     weights = conv.matrices(conv.w)
     for chunk in conv.images():
@@ -207,6 +210,8 @@ def data_gradient(dy: ndarray, w: ndarray, dx: ndarray, **fields: Any) -> None:
 
 
 def weight_gradient(x: ndarray, dy: ndarray, dw: ndarray, **fields: Any) -> None:
+    if depthwise.suits(x, dw, dy, fields):
+        return depthwise.weight_gradient(x, dy, dw, **fields)
     # Spare columns are multiplied by zero, which would turn an infinity into NaN.
     flattened = Flattened.suits(x, dw, dy, fields) and np.isfinite(x.sum(dtype=fields["dtype"]))
     conv = (Flattened if flattened else Convolution)(x, dw, dy, **fields)
