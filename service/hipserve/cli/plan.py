@@ -48,6 +48,7 @@ def plan(
     import msgspec
 
     from hipserve import logs
+    from hipserve.engines.contract import BENCHMARKING
     from hipserve.planner import Options
     from hipserve.protocol import PlanInfo
     from hipserve.target import Target
@@ -56,6 +57,10 @@ def plan(
         raise typer.BadParameter(f"it draws one graph, not {len(graph_files)}", param_hint="--draw")
     logs.configure("WARNING")
     options, named = Options(engine, parse_knobs(knob)), Target.named(target)
+    if options.knobs.get(BENCHMARKING.name):
+        raise typer.BadParameter(
+            "plan has no GPU to time kernels on; tune through a service, as `run` and `bench` do", param_hint="--knob"
+        )
     settings = dataclasses.replace(settings_from_variables(), cache_dir=cache_dir)
     built = asyncio.run(build_all(graph_files, named, options, settings))
     for path, (artifact, description) in zip(graph_files, built, strict=True):
