@@ -6,7 +6,7 @@ import json
 import multiprocessing
 import os
 import statistics
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
 from importlib.metadata import version
 from pathlib import Path
 
@@ -62,7 +62,12 @@ def measure(gpu, name, first, binaries, peers):
     functions = {"eager": case.function, **case.peers} if "eager" in peers else {}
     if "compiled" in peers and case.function:
         functions["compiled"] = timing.compiled(case.function)
-    times = {peer: gpu.time_peer(function, inputs) for peer, function in functions.items() if function}
+    times = {}
+    for peer, function in functions.items():
+        try:
+            times |= {peer: gpu.time_peer(function, inputs)} if function else {}
+        except Exception as failure:  # each vendor's PyTorch lacks some kernels
+            print(f"{name}: the peer {peer} failed: {failure!r:.300}")
     kernels = sum(len(step.calls) for step in plan.steps)
     return result | {"peers": times, "floor": gpu.floor(case), "error": error, "kernels": kernels}
 
@@ -101,8 +106,7 @@ def main():
         sources = {digest: source for each in drafts.values() for digest, source in each.result().sources.items()}
         compiling = {digest: pool.submit(compile_candidate, source, target) for digest, source in sources.items()}
         binaries = {digest: each.result() for digest, each in compiling.items() if each.result()}
-        for each in warming:
-            each.result()
+        wait(warming)
     versions = {"torch": torch.__version__, "triton": version("triton"), "cudnn": torch.backends.cudnn.version()}
     report = {"device": torch.cuda.get_device_name(), "versions": versions, "cases": []}
     for name in names:

@@ -97,6 +97,7 @@ def test_convert_loses_nothing(command, tmp_path):
         ("serve --port=0 --device=tpu", {}, "tpu"),
         ("convert absent.json out", {}, "absent.json"),
         ("plan graph.json --target=gfx1", {}, "gfx942"),
+        ("plan graph.json --knob=global.benchmarking=1", {}, "--knob: plan has no GPU"),
     ],
 )
 def test_a_mistake_is_one_line_that_names_it(command, arguments, variables, words):

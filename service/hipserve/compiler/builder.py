@@ -96,19 +96,20 @@ class Builder:
         return function(*args) if nbytes <= QUICK_JSON_BYTES else await self.planners.run(function, *args)
 
     async def build(self, record: Record, target: Target, tuner: Tuner | None = None) -> tuple[Artifact, CacheLevel]:
-        """With no tuner, the candidates are compiled for a later tuning, and the plan holds the first of each."""
+        """Options that ask for benchmarking need a tuner."""
         store = Store(self.disk, target)
         if artifact := await self.planners.run(tasks.find_plan, store, record):
             return artifact, "disk"
         binaries: dict[str, Binary] = {}
         drafted = await self.planners.run(tasks.plan_graph, store, record, self.limits, {})
-        await self._compile(store, drafted, binaries, required=not (drafted.trials and tuner))
-        if drafted.trials and tuner:
+        await self._compile(store, drafted, binaries, required=not drafted.trials)
+        if drafted.trials:
+            assert tuner
             choices = {trial.key: await _tune(trial, binaries, tuner) for trial in drafted.trials}
             drafted = await self.planners.run(tasks.plan_graph, store, record, self.limits, choices)
             await self._compile(store, drafted, binaries, required=True)
         needed = {digest: binaries[digest] for digest in drafted.kernels}
-        return await self.planners.run(tasks.link_plan, store, record, drafted.plan, needed, not drafted.trials), "miss"
+        return await self.planners.run(tasks.link_plan, store, record, drafted.plan, needed), "miss"
 
     async def _compile(self, store: Store, drafted: Drafted, binaries: dict[str, Binary], required: bool) -> None:
         """A kernel that does not compile fails the build only if the plan needs it. A candidate just drops out."""

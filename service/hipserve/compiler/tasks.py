@@ -147,11 +147,9 @@ def compile_kernels(store: Store, sources: dict[str, Source]) -> dict[str, Binar
     return binaries
 
 
-def link_plan(store: Store, record: Record, plan: bytes, binaries: dict[str, Binary], final: bool) -> Artifact:
-    """A plan that still waits for tuning is not final."""
+def link_plan(store: Store, record: Record, plan: bytes, binaries: dict[str, Binary]) -> Artifact:
     keep_record(store.disk, record)
-    if final:
-        store.put("plans", record.id, plan)
+    store.put("plans", record.id, plan)
     return Artifact.link(record, decode(plan, type=Plan), binaries)
 
 
