@@ -74,7 +74,8 @@ class Call:
         self.writes = state.union(buffer for position, (buffer, _) in placements.items() if position >= inputs)
         self._places |= {position: Place(buffer.number, offset) for position, (buffer, offset) in placements.items()}
         places = tuple(self._places.get(position) for position in range(len(model.ports)))
-        layout = Layout(places, overwritten_inputs(model.plan, placements), self.input_bytes, self.wire_bytes)
+        end = max((sent.offset + sent.nbytes for sent in self.sent if sent.offset is not None), default=0)
+        layout = Layout(places, overwritten_inputs(model.plan, placements), end, self.input_bytes, self.wire_bytes)
         self.layout, self.layout_key, self.is_new = msgspec.msgpack.encode(layout), next(numbers), True
         del self._model, self._placements, self._places
 
@@ -97,7 +98,8 @@ class Call:
             raise InvalidRequest(f"input {name} needs just one of data, binary_data_size and shared_memory_region")
         binary = parameters.binary_data_size is not None
         if tensor.name in self._model.baked and tensor.name not in self._model.positions:
-            return None if parameters.shared_memory_region else Sent(parameters.binary_data_size or 0, None, binary)
+            in_buffer = parameters.shared_memory_region is not None
+            return None if in_buffer else Sent(parameters.binary_data_size or 0, None, binary)
         position, port = self._port(tensor, is_input=True)
         datatype = port.data_type.protocol
         if tensor.datatype != datatype and (tensor.datatype != "UINT8" or datatype in STANDARD_TYPES):

@@ -72,3 +72,4 @@ class Binding(Model):
         self.calls.clear()
         for buffer, _ in self.bound.values():
             buffer.bindings.discard(self)
+            buffer.used = max(buffer.used, self.used)

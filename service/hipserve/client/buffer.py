@@ -120,7 +120,7 @@ class Buffer:
         if isinstance(array, bytes | bytearray | memoryview):
             data = memoryview(array).cast("B")
         else:
-            data = self.layout.to_memory(array) if self.layout else raw_bytes(as_array(array))
+            data = self.layout.to_memory(array, self.read) if self.layout else raw_bytes(as_array(array))
         if len(data) > self.nbytes:
             raise InvalidRequest(f"{len(data)} bytes do not fit in a buffer of {self.nbytes}")
         allocation = self._allocation

@@ -1,5 +1,7 @@
 """Arrays, and how a tensor lies in a buffer."""
 
+import math
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -71,12 +73,14 @@ class Layout(NamedTuple):
     def nbytes(self) -> int:
         return -(-self.span * self.data_type.bits // 8)
 
-    def to_memory(self, value: Any) -> memoryview:
+    def to_memory(self, value: Any, read: Callable[[], memoryview]) -> memoryview:
+        """`read` gives what the memory holds now. It is kept in the gaps, where another tensor may lie."""
         array, bits = as_array(value), self.data_type.bits
         if array.dtype != self.data_type.numpy or array.shape != self.dims:
             raise InvalidRequest(f"the array is {array.dtype} {[*array.shape]}, but the buffer holds {self}")
         if self != Layout.of(array):
-            memory = np.zeros(self.span, array.dtype)
+            has_gaps = math.prod(n for n, step in zip(self.dims, self.strides, strict=True) if step) < self.span
+            memory = self._unpack(read()) if has_gaps else np.zeros(self.span, array.dtype)
             self._view(memory)[...] = array
             array = memory
         if bits >= 8:
@@ -86,11 +90,14 @@ class Layout(NamedTuple):
 
     def from_memory(self, memory: memoryview) -> np.ndarray:
         """A view, unless the type has under 8 bits."""
+        return self._view(self._unpack(memory))
+
+    def _unpack(self, memory: memoryview) -> np.ndarray:
         flat, bits = np.frombuffer(memory, np.uint8), self.data_type.bits
         if bits < 8:
             digits = np.unpackbits(flat, count=self.span * bits, bitorder="little").reshape(-1, bits)
             flat = np.packbits(digits, axis=1, bitorder="little")
-        return self._view(flat)
+        return flat
 
     def _view(self, memory: np.ndarray) -> np.ndarray:
         if self.ragged:

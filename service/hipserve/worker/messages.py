@@ -28,6 +28,7 @@ class Layout(Struct, frozen=True):
 
     places: tuple[Place | None, ...]  # None for an output that nobody wants
     copied: frozenset[int]  # the inputs that an output would overwrite before they are read
+    sent_bytes: int  # where the last input ends; past it, staging memory holds an earlier request's bytes
     input_bytes: int  # the wire holds the inputs, then the outputs
     wire_bytes: int
 

@@ -126,7 +126,7 @@ class Lane:
             )
             split = program.input_bytes
             if staged and split:
-                device.copy(wire, self.staging, split, stream)
+                device.copy(wire, self.staging, program.sent_bytes, stream)
             if request.timed:
                 device.record(self.started, stream)
             program.enqueue(handle, scratch, wire)

@@ -1,9 +1,9 @@
 """One way to run a plan, worked out once: where each port lies, and the copies before and after the kernels."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from hipserve.protocol import wire_bytes
 from hipserve.runtime import Handle
 from hipserve.worker.executor import LoadedPlan
 from hipserve.worker.memory import Resident
@@ -21,7 +21,7 @@ class Program:
 
     def __init__(self, loaded: LoadedPlan, layout: Layout, buffers: Mapping[int, Resident]) -> None:
         self.loaded, self.device = loaded, loaded.executor.device
-        self.input_bytes, self.wire_bytes = layout.input_bytes, layout.wire_bytes
+        self.sent_bytes, self.input_bytes, self.wire_bytes = layout.sent_bytes, layout.input_bytes, layout.wire_bytes
         self.scratch_bytes = aligned(loaded.plan.workspace_bytes)
         self._open: list[tuple[bool, int]] = []  # whether it is in the wire or in the scratch, and its offset
         self._copies_in: list[Copy] = []
@@ -46,7 +46,7 @@ class Program:
                     bound[position] = buffer.address + place.offset
                     continue
                 copy = Copy(buffer.address + place.offset, self._reserve(port.nbytes), port.nbytes)
-                has_gaps = port.ragged or port.nbytes != wire_bytes(port.data_type, port.dims)
+                has_gaps = port.ragged or 8 * port.nbytes != math.prod(port.dims) * port.data_type.bits
                 if is_input or has_gaps:
                     self._copies_in.append(copy)
                 if not is_input:

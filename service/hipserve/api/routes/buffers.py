@@ -5,7 +5,7 @@ from contextlib import aclosing, asynccontextmanager
 from time import perf_counter
 from typing import Annotated
 
-from fastapi import Query, Response
+from fastapi import Depends, Query, Request, Response
 
 from hipserve.api.buffers import Buffer
 from hipserve.api.routes.common import (
@@ -22,11 +22,21 @@ from hipserve.api.routes.common import (
 from hipserve.api.service import Service
 from hipserve.api.transfer import Download, upload
 from hipserve.errors import InvalidRequest
+from hipserve.graph.spelling import quote
 from hipserve.protocol import BufferInfo, BufferRequest
 
 router = create_router("buffers")
-Offset = Annotated[int, Query(ge=0)]
-Size = Annotated[int | None, Query(ge=0, alias="bytes")]
+Size = Annotated[int | None, Query(ge=0, lt=2**63, alias="bytes")]
+
+
+async def _offset(request: Request, offset: Annotated[int, Query(ge=0, lt=2**63)] = 0) -> int:
+    """A misspelled offset must not mean the start of the buffer."""
+    if unknown := request.query_params.keys() - {"offset", "bytes"}:
+        raise InvalidRequest(f"there is no parameter {quote(min(unknown))}; there are offset and bytes")
+    return offset
+
+
+Offset = Annotated[int, Depends(_offset)]
 
 
 @router.post("/v2/buffers", status_code=201, responses=gives(BufferInfo, 201), openapi_extra=takes(BufferRequest))
@@ -48,7 +58,7 @@ async def list_buffers(service: TheService, exchange: TheExchange) -> Response:
 
 @router.put("/v2/buffers/{id}", status_code=204, openapi_extra={"requestBody": {"required": True, "content": RAW}})
 async def write_buffer(
-    service: TheService, exchange: TheExchange, id: str, offset: Offset = 0, nbytes: Size = None
+    service: TheService, exchange: TheExchange, id: str, offset: Offset, nbytes: Size = None
 ) -> Response:
     buffer = service.buffers.find(exchange.owner, id)
     if nbytes is None and b"transfer-encoding" in exchange.headers:
@@ -67,7 +77,7 @@ async def write_buffer(
 
 @router.get("/v2/buffers/{id}", responses={200: {"content": RAW}})
 async def read_buffer(
-    service: TheService, exchange: TheExchange, id: str, offset: Offset = 0, nbytes: Size = None
+    service: TheService, exchange: TheExchange, id: str, offset: Offset, nbytes: Size = None
 ) -> Response:
     """Reading no bytes only renews the buffer's time to live."""
     buffer = service.buffers.find(exchange.owner, id)
