@@ -1,6 +1,10 @@
 """Corners of the contract where buffers, layouts and owners meet."""
 
+import json
+import os
+import signal
 import time
+from contextlib import ExitStack, contextmanager
 
 import ml_dtypes
 import numpy as np
@@ -9,9 +13,19 @@ import pytest
 import hipserve
 from hipserve import verify
 from tests.harness import device_names
-from tests.service.support import Server, as_json, assert_error, copy, in_buffer, infer, random, relu
+from tests.service.support import Server, as_json, assert_error, copy, in_buffer, infer, random, read_reply, relu
 
 FP4 = ml_dtypes.float4_e2m1fn
+
+
+@contextmanager
+def planners_paused(server):
+    planners = set(server.children()) - {device.pid for device in server.client.devices()}
+    with ExitStack() as resume:
+        for pid in planners:
+            os.kill(pid, signal.SIGSTOP)
+            resume.callback(os.kill, pid, signal.SIGCONT)
+        yield
 
 
 def test_what_another_owner_left_in_staging_reaches_no_gap_of_an_output(tmp_path):
@@ -61,6 +75,23 @@ def test_writing_a_view_keeps_the_tensor_that_lies_in_its_gaps(client, kind, dat
     q.write(np.full((2, 4), 1, dtype))
     k.write(np.full((2, 4), 2, dtype))
     assert (q.numpy().tolist(), k.numpy().tolist()) == ([[1] * 4] * 2, [[2] * 4] * 2)
+
+
+@pytest.mark.parametrize("bound", [False, True])
+def test_an_upload_does_not_overtake_an_inference_whose_json_is_being_decoded(server, client, http, bound):
+    graph, w = hipserve.Graph(), client.upload(np.float32([1]))
+    graph.add(graph.tensor("w", (1,)), graph.tensor("x", (1 << 17,))).set_output()
+    model = client.build(graph).bind({"w": w}) if bound else client.build(graph)
+    inputs = [as_json("x", np.zeros(1 << 17)), *[in_buffer("w", w.id, [1])] * (not bound)]
+    path = f"/v2/models/{model.id}/infer"
+    assert_error(http.post(path, json={"inputs": inputs * 2}), 400, "invalid_request", "twice")  # gives up its place
+    with planners_paused(server):
+        earlier = server.start_request("POST", path, json.dumps({"inputs": inputs}).encode())
+        time.sleep(0.3)
+        later = server.start_request("PUT", f"/v2/buffers/{w.id}", np.float32([2]).tobytes())
+        time.sleep(0.1)
+    assert set(read_reply(earlier).json()["outputs"][0]["data"]) == {1}
+    assert read_reply(later).status_code == 204 and w.numpy() == 2
 
 
 def test_use_through_a_binding_renews_a_buffer_past_the_bindings_end(client, http):

@@ -69,6 +69,9 @@ class Buffers:
     def of(self, owner: str) -> Iterable[Buffer]:
         return self._owned[owner].values()
 
+    def among(self, owner: str, ids: Iterable[str]) -> set[Buffer]:
+        return {buffer for id in ids if (buffer := self._owned[owner].get(id))}
+
     def find(self, owner: str, id: str) -> Buffer:
         if buffer := self._owned[owner].get(id):
             buffer.used = perf_counter()

@@ -60,7 +60,8 @@ class Execution:
     async def __aenter__(self) -> "Execution":
         self.device.admit(self.owner)
         if self.call.touches:
-            self.claim = self.service.buffers.orders[self.owner].claim(self.call.touches, self.call.writes)
+            order = self.service.buffers.orders[self.owner]
+            self.claim = order.claim(self.call.touches, self.call.writes, self.exchange.early_claim)
         return self
 
     async def __aexit__(

@@ -1,7 +1,9 @@
 """POST /v2/models/{id}/infer. It is the hot path, so the gateway calls it without FastAPI's routing."""
 
 import json
+import re
 from collections.abc import AsyncIterator
+from itertools import islice
 
 import msgspec
 
@@ -21,12 +23,13 @@ from hipserve.settings import named
 from hipserve.worker.connection import Piece
 
 JSON_LENGTH_HEADER = JSON_LENGTH.encode()
+REGION = re.compile(rb'"shared_memory_region"\s*:\s*"([0-9a-f-]{33})"')
 decode_plain = msgspec.json.Decoder(InferRequest).decode
 
 
 async def infer(service: Service, exchange: Exchange, id: str) -> None:
     body = exchange.body()
-    request, inline = await read_request(service, exchange, body)
+    request, inline = await read_request(service, exchange, id, body)
     parameters = request.parameters
     model = await service.model(exchange.owner, id, parameters.device, first_buffer(request))
     call = Call.of(model, request, exchange.owner, service.buffers)
@@ -61,7 +64,7 @@ async def infer(service: Service, exchange: Exchange, id: str) -> None:
         await exchange.stream(len(head) + call.binary_output_bytes, pieces, headers)
 
 
-async def read_request(service: Service, exchange: Exchange, body: Reader) -> tuple[InferRequest, list[bytes]]:
+async def read_request(service: Service, exchange: Exchange, id: str, body: Reader) -> tuple[InferRequest, list[bytes]]:
     limit = service.settings.max_json_bytes
     if (length := exchange.headers.get(JSON_LENGTH_HEADER)) is None:
         text = await exchange.collect(body, "the JSON", "max_json_bytes", exchange.length)
@@ -76,6 +79,9 @@ async def read_request(service: Service, exchange: Exchange, body: Reader) -> tu
         if int(length) > QUICK_JSON_BYTES:
             exchange.hold(int(length))
         text = await body.read(int(length))
+    is_loaded = "-" in id or all(service.plans.cached(id, device) for device in service.devices.values())
+    if len(text) > QUICK_JSON_BYTES or not is_loaded:
+        claim_early(service, exchange, id, text)
     if (
         len(text) <= min(QUICK_JSON_BYTES, service.settings.max_metadata_bytes)
         and b'"data"' not in text
@@ -86,6 +92,16 @@ async def read_request(service: Service, exchange: Exchange, body: Reader) -> tu
         except (msgspec.DecodeError, RecursionError, UnicodeError):
             pass  # the slower decoder takes more, and says better what it does not take
     return await service.builder.convert(len(text), decode_request, text, service.settings.max_metadata_bytes)
+
+
+def claim_early(service: Service, exchange: Exchange, id: str, text: bytes) -> None:
+    """While the request waits for its JSON to be decoded or its plan to be loaded, none overtakes it on a buffer."""
+    regions = islice(REGION.finditer(text), service.settings.max_binding_tensors)
+    touches: set[object] = {*service.buffers.among(exchange.owner, (region[1].decode() for region in regions))}
+    if binding := service.bindings[exchange.owner].get(id):
+        touches |= {id, *(buffer for buffer, _ in binding.bound.values())}
+    if touches:
+        exchange.early_claim = service.buffers.orders[exchange.owner].claim(touches, touches)
 
 
 def first_buffer(request: InferRequest) -> str | None:

@@ -46,6 +46,12 @@ class Order:
     def __init__(self) -> None:
         self.claims: list[Claim] = []
 
-    def claim(self, touches: Set[object], writes: Set[object]) -> Claim:
-        self.claims.append(Claim(self, touches, writes))
-        return self.claims[-1]
+    def claim(self, touches: Set[object], writes: Set[object], instead_of: Claim | None = None) -> Claim:
+        """The last place, or that of a wider claim, which ends."""
+        claim = Claim(self, touches, writes)
+        if instead_of:
+            self.claims.insert(self.claims.index(instead_of), claim)
+            instead_of.release()
+        else:
+            self.claims.append(claim)
+        return claim
