@@ -83,8 +83,10 @@ class Ours:
         batches = self.trainer.prefetch([(self.images, self.labels)] * (RUNS + 8))
         for _ in range(6):  # each set of buffers is captured on its second use
             self.trainer.step(*next(batches))
+        prefetched = median(lambda: microseconds(lambda: self.trainer.step(*next(batches))))
+        batches.close()  # or later steps would find the batch still on the device
         return {
-            "prefetched": median(lambda: microseconds(lambda: self.trainer.step(*next(batches)))),
+            "prefetched": prefetched,
             "resident": median(lambda: microseconds(self.step)),
             "on_the_wire": median(lambda: microseconds(lambda: self.trainer.step(self.images, self.labels))),
         }

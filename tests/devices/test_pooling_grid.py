@@ -30,6 +30,9 @@ SAMPLE = {
     for shape, count in zip(SHAPES, [18, 10, 2, 1], strict=True)
     for case in random.Random(1).sample([case for case in GRID if case[0] == shape], count)
 }
+# LLVM makes packed 16-bit sums of this one's window corners.
+PACKED = (SHAPES[2], (2, 2, 2), (1, 1, 1), 1, ("maxpool", "uint16"), "NDHWC", "float32")
+SAMPLE.add(PACKED)
 
 
 def describe(case):

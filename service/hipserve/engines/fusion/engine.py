@@ -49,5 +49,6 @@ class FusedEngine(Engine):
 
     def write(self, program: Program, nodes: Sequence[Node], flow: Dataflow) -> None:
         for node in nodes:
+            program.is_shared = any(len(flow.readers[slot]) + flow.is_port(slot) > 1 for slot in flow.writes[node])
             LOWERINGS[type(node)](program, node)
             program.finish()

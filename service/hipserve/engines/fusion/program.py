@@ -72,6 +72,7 @@ class Program:
     def __init__(self, target: Target, style: Style, places: Mapping[Tensor, Operand] = {}) -> None:
         self.target, self.style, self._places = target, style, places
         self.statements: list[Statement | Handwritten] = []
+        self.is_shared = False  # whether the result of the node being written has several users
         self._unpacked: dict[Operand, Operand] = {}
 
     def operand(self, source: Tensor | Operand) -> Operand:

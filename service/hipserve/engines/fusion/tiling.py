@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -28,6 +27,8 @@ from hipserve.engines.fusion.grids import Grid
 from hipserve.engines.fusion.kernel import Kernel, Member
 from hipserve.engines.fusion.statement import Statement, Store
 from hipserve.engines.index import ZERO, Index, Var, spread, volume
+
+_SHORT_PRODUCT = 4  # steps
 
 
 @dataclass(frozen=True)
@@ -168,7 +169,7 @@ class _Tiler:
     def _early_loads(self, stores: list[Store], piece: Var) -> list[Expr]:
         """A short product would wait twice for memory: for its factors, and then for its epilogue's operands."""
         grid = self._grid
-        if not self._kernel.product or grid.depth.step.size > int(os.environ.get("PRE", 4)):
+        if not self._kernel.product or grid.depth.step.size > _SHORT_PRODUCT:
             return []
         found = walk((store.value for store in stores), lambda expr: expr.op != "dot")
         tiles = [

@@ -12,6 +12,7 @@ from triton.language import constexpr
 
 from hipserve.engines.contract import Source
 from hipserve.engines.toolchain.code_object import describe
+from hipserve.engines.toolchain.ptx import unpack_integers
 from hipserve.errors import Internal, UnsupportedGraph
 from hipserve.target import Binary, Target
 from hipserve.triton_source import LANGUAGE_LOCK, define
@@ -79,8 +80,9 @@ def _run_stages(program: ASTSource, target: Target, settings: dict[str, Any]) ->
         functions = backend.get_codegen_implementation(options)
         products = [program.make_ir(gpu, options, functions, backend.get_module_map(), context)]
     metadata = {"target": gpu, **vars(options)}
-    for stage in stages.values():
-        products.append(stage(products[-1], metadata))
+    for name, stage in stages.items():
+        product = stage(products[-1], metadata)
+        products.append(unpack_integers(product) if name == "ptx" else product)
         if metadata.get("shared", 0) > target.shared_bytes:
             break
     return metadata, products[-2:]

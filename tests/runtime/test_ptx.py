@@ -1,0 +1,38 @@
+"""ptxas never sees a packed integer sum, since some of its versions drop that sum's constant."""
+
+import re
+import subprocess
+
+from triton import knobs
+
+from hipserve.engines.toolchain import assembly
+from hipserve.engines.toolchain.ptx import unpack_integers
+from hipserve.planner import draft
+from hipserve.target import Target
+from tests.devices.test_pooling_grid import PACKED, graph_of
+
+MINUS_ONE = """.version 8.7
+.target sm_90a
+.address_size 64
+.visible .entry minus_one(.param .u64 pointer) {
+    .reg .b32 %r<5>; .reg .b16 %h; .reg .b64 %p;
+    ld.param.u64 %p, [pointer]; ld.global.b32 %r0, [%p];
+    mov.b32 %r1, 255;
+    add.s16x2 %r2, %r0, %r1;
+    mov.b32 {%h, _}, %r2; cvt.u32.u16 %r3, %h; cvt.s32.s8 %r4, %r3;
+    st.global.b32 [%p], %r4; ret;
+}
+"""
+
+
+def test_the_constant_reaches_the_machine_code(tmp_path):
+    (tmp_path / "kernel.ptx").write_text(unpack_integers(MINUS_ONE))
+    subprocess.run([knobs.nvidia.ptxas.path, "-arch=sm_90a", "kernel.ptx", "-o", "cubin"], cwd=tmp_path, check=True)
+    code = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-sass", tmp_path / "cubin"], text=True)
+    assert re.search(r"ADD\S* R\d+, R\d+, (0xff|0xffffffff|-0x1)\b", code) and "16x2" not in code
+
+
+def test_a_generated_kernel_has_no_packed_sums():
+    target = Target.named("sm_90")
+    drafted = draft(graph_of(*PACKED), target)
+    assert not re.search(r"[su]16x2", assembly(drafted.sources[drafted.plan.steps[0].calls[0].kernel], target))
