@@ -54,7 +54,8 @@ def kernel_rows(chosen):
 def family(name):
     chosen = cases("kernels", name)
     untuned = geometric_mean(case["ours_default"] / case["ours"] for case in chosen)
-    summary = f"Geometric mean: **{geometric_mean(map(speed, chosen)):.2f}x** the best peer. Default plans take {untuned:.2f}x as long."
+    mean = geometric_mean(map(speed, chosen))
+    summary = f"Geometric mean: **{mean:.2f}x** the best peer. Default plans take {untuned:.2f}x as long."
     return f"{kernel_rows(chosen)}\n\n{summary}"
 
 
