@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
+from hipserve.errors import InvalidRequest
 from hipserve.protocol import Count
 
 LENGTH_BYTES = 8
@@ -32,6 +33,8 @@ def encode_header(tensors: Iterable[tuple[str, str, Sequence[int], int]]) -> byt
     """From the name, datatype, shape and size of each tensor, in the order of their data."""
     entries, offset = {}, 0
     for name, datatype, shape, nbytes in tensors:
+        if name == METADATA:
+            raise InvalidRequest(f"safetensors reserves the name {METADATA}; give the tensor another")
         entries[name] = {"dtype": DTYPES.get(datatype, "U8"), "shape": shape, "data_offsets": [offset, offset + nbytes]}
         offset += nbytes
     text = json.dumps(entries, separators=(",", ":")).encode()

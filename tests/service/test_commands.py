@@ -10,7 +10,9 @@ import pytest
 import safetensors.numpy
 
 import hipserve
+from hipserve.cli.run import save_tensors
 from hipserve.cli.serve import spell
+from hipserve.errors import InvalidRequest
 from hipserve.settings import Settings
 from tests.service.support import COMMAND, CONVOLVED, DEVICE, IMAGE, ONES, convolution, environment, relu
 
@@ -111,3 +113,10 @@ def test_the_docs_list_every_setting_with_its_default():
     for field in dataclasses.fields(Settings):
         default = "" if field.default in (None, ()) else spell(field)
         assert f"| `--{field.name.replace('_', '-')}` | {default} | {field.metadata['help']} |" in page
+
+
+def test_a_name_that_safetensors_reserves_leaves_the_file_as_it_was(tmp_path):
+    (tmp_path / "out").write_text("earlier")
+    with pytest.raises(InvalidRequest, match="__metadata__"):
+        save_tensors(tmp_path / "out", {"__metadata__": np.zeros(2, np.float32)})
+    assert (tmp_path / "out").read_text() == "earlier"

@@ -83,6 +83,7 @@ def save_tensors(path: Path, arrays: dict[str, "np.ndarray"]) -> None:
     from hipserve.safetensors_header import encode_header
 
     widest_first = sorted(arrays.items(), key=lambda item: -item[1].itemsize)
+    header = encode_header((name, data_type_of(a.dtype).protocol, a.shape, a.nbytes) for name, a in widest_first)
     with path.open("wb") as file:
-        file.write(encode_header((name, data_type_of(a.dtype).protocol, a.shape, a.nbytes) for name, a in widest_first))
+        file.write(header)
         file.writelines(raw_bytes(array) for _, array in widest_first)
