@@ -6,7 +6,7 @@ EXTRAS := $(if $(wildcard /dev/kfd),[rocm],$(if $(wildcard /dev/nvidiactl),[cuda
 PYTEST := PATH="$(CURDIR)/$(BIN):$$PATH:$(TOOLS)/bin" HIPSERVE_TEST_ROCM="$${HIPSERVE_TEST_ROCM:-$(TOOLS)}" \
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest
 
-.PHONY: demo test test-exhaustive fuzz first-hour lint generate
+.PHONY: demo test test-exhaustive fuzz first-hour lint generate lock
 
 demo: .venv/runs
 	$(BIN)/python examples/demo.py
@@ -35,6 +35,11 @@ generate: .venv/develops .venv/has-tools
 	PATH="$$PATH:$(TOOLS)/bin" $(BIN)/python schemas/generate.py
 	$(BIN)/python docs/generate_ops.py
 
+lock: | $(BIN)/pip
+	$(BIN)/pip install --quiet --upgrade --upgrade-strategy eager --editable '.[dev]'
+	sed -i '/^#/!d' tests/constraints.txt
+	$(BIN)/pip freeze --exclude-editable | grep -viE '^(torch|triton)==|^(cuda|nvidia)' >> tests/constraints.txt
+
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
@@ -42,8 +47,8 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --editable '.$(EXTRAS)'
 	touch $@
 
-.venv/develops: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[dev]'
+.venv/develops: pyproject.toml tests/constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[dev]' --constraint tests/constraints.txt
 	touch $@
 
 # Programs that some tests run. Without micromamba those tests say so and skip, except in CI.

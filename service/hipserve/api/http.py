@@ -49,7 +49,7 @@ class GuardedProtocol(HttpToolsProtocol):
         self._repeats.clear()
         super().connection_lost(exc)
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes) -> None:  # type: ignore[override]  # the event loop gives only bytes
         if self._repeating:
             self._repeating.append(data)
             return self.flow.pause_reading()
