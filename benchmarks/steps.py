@@ -1,6 +1,6 @@
 """Times whole training steps beside PyTorch's and writes the figures as JSON. Times are microseconds.
 
-A step is forward, cross-entropy, backward and SGD with momentum: bfloat16 compute, float32 weights, channels last.
+A step is forward, cross-entropy, backward and the update, with bfloat16 compute and float32 weights.
 `ours` and the peers are device time around a graph replay. `from_client` is the wall time of `Trainer.step`.
 """
 
@@ -12,6 +12,7 @@ import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -20,25 +21,46 @@ import torchvision
 from torch.nn.functional import cross_entropy
 
 import hipserve
+from benchmarks import llama
 from hipserve.torch import Trainer
 from hipserve.torch.state import layout
 
-SIDES = {"resnet18": 32, "resnet50": 224, "vit_b_16": 224}
-BATCH, RUNS, RATE = 128, 20, 0.01
+IMAGES, TEXTS, RUNS = 128, 8, 20
 RESULTS = Path(__file__).parent / "results"
 
 
-def setup(name, device="cpu"):
-    torch.manual_seed(0)
+def vision(name, side, device, **options):
+    model = torchvision.models.get_model(name, **options)
     # Residual branches start small, or bfloat16 would drown the gradients that are checked. Zeros would hide them.
-    model = torchvision.models.get_model(name, **{"zero_init_residual": True} if "resnet" in name else {})
     for key, each in model.named_parameters():
         if key.endswith("weight") and not each.any():
             torch.nn.init.normal_(each, std=0.05)
     model.to(device, memory_format=torch.channels_last)
-    images = torch.randn(BATCH, 3, SIDES[name], SIDES[name]).to(device, memory_format=torch.channels_last)
-    labels = torch.randint(1000, (BATCH,)).to(device)
-    return model, torch.optim.SGD(model.parameters(), RATE, momentum=0.9), images, labels
+    images = torch.randn(IMAGES, 3, side, side).to(device, memory_format=torch.channels_last)
+    labels = torch.randint(1000, (IMAGES,)).to(device)
+    return model, torch.optim.SGD(model.parameters(), 0.01, momentum=0.9), images, labels
+
+
+def language(device):
+    model = llama.Llama().to(device)
+    tokens = torch.randint(llama.VOCABULARY, (TEXTS, llama.LENGTH + 1)).to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-4, fused=True, capturable=device == "cuda")
+    return model, optimizer, tokens[:, :-1].contiguous(), tokens[:, 1:].flatten()
+
+
+MODELS = {
+    "resnet18": partial(vision, "resnet18", 32, zero_init_residual=True),
+    "resnet50": partial(vision, "resnet50", 224, zero_init_residual=True),
+    "vit_b_16": partial(vision, "vit_b_16", 224),
+    "mobilenet_v3": partial(vision, "mobilenet_v3_large", 224, dropout=0.0),  # or gradients would not compare
+    "llama": language,
+}
+
+
+def setup(name, device="cpu"):
+    """The model, its optimizer, and a batch of inputs and labels: the same numbers on every device."""
+    torch.manual_seed(0)
+    return MODELS[name](device)
 
 
 def microseconds(work):
@@ -55,10 +77,10 @@ class Ours:
     """A trainer on a service of its own, after its first step."""
 
     def __init__(self, client, name, knobs):
-        model, optimizer, self.images, self.labels = setup(name)
+        model, optimizer, self.inputs, self.labels = setup(name)
         self.trainer = Trainer(client, model, optimizer, cross_entropy, autocast=torch.bfloat16, knobs=knobs)
-        like = layout(self.images.dtype, tuple(self.images.shape), self.images.stride())
-        self.resident = client.upload(self.images, like), client.upload(self.labels)
+        like = layout(self.inputs.dtype, tuple(self.inputs.shape), self.inputs.stride())
+        self.resident = client.upload(self.inputs, like), client.upload(self.labels)
         build, posted = client.build, []
 
         def noting_the_time(*arguments, **options):
@@ -80,7 +102,7 @@ class Ours:
         return self.trainer.timings["device"] * 1e6
 
     def from_client(self):
-        batches = self.trainer.prefetch([(self.images, self.labels)] * (RUNS + 8))
+        batches = self.trainer.prefetch([(self.inputs, self.labels)] * (RUNS + 8))
         for _ in range(6):  # each set of buffers is captured on its second use
             self.trainer.step(*next(batches))
         prefetched = median(lambda: microseconds(lambda: self.trainer.step(*next(batches))))
@@ -88,7 +110,7 @@ class Ours:
         return {
             "prefetched": prefetched,
             "resident": median(lambda: microseconds(self.step)),
-            "on_the_wire": median(lambda: microseconds(lambda: self.trainer.step(self.images, self.labels))),
+            "on_the_wire": median(lambda: microseconds(lambda: self.trainer.step(self.inputs, self.labels))),
         }
 
 
@@ -117,10 +139,10 @@ def measure_warm_start(name, folder):
         return ours.start
 
 
-def peer_step(model, optimizer, images, labels):
+def peer_step(model, optimizer, inputs, labels):
     optimizer.zero_grad()
     with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
-        loss = cross_entropy(model(images), labels)
+        loss = cross_entropy(model(inputs), labels)
     loss.backward()
     optimizer.step()
 
@@ -130,7 +152,7 @@ def measure_peer(name, folder, peer):
     torch.backends.cudnn.benchmark = True
     torch.cuda.set_stream(stream := torch.cuda.Stream())
     model, optimizer, *batch = setup(name, "cuda")
-    forward, before = torch.compile(model, dynamic=False) if peer == "compiled" else model, on_the_host(model)
+    forward = torch.compile(model, dynamic=False) if peer == "compiled" else model
 
     def step():
         peer_step(forward, optimizer, *batch)
@@ -156,7 +178,7 @@ def measure_peer(name, folder, peer):
 
     figures = {"time": median(replay), "start": start, "memory": memory}
     if peer == "eager":
-        figures["errors"] = gradient_errors(model, *batch, before, torch.load(folder / "weights"), after)
+        figures["errors"] = update_errors(name, "cuda", torch.load(folder / "weights"), after)
     return figures
 
 
@@ -164,23 +186,24 @@ def on_the_host(model):
     return {key: each.detach().to("cpu", copy=True) for key, each in model.state_dict().items()}
 
 
-def gradient_errors(model, images, labels, before, *afters):
-    """Of the gradients that a first step applied, relative to those in float64."""
+def update_errors(name, device, *afters):
+    """How far each set of weights is from those after a first step in float64, relative to that step."""
     torch.backends.cudnn.benchmark = False
-    exact = {
-        key: each.to(images.device, torch.float64 if each.is_floating_point() else None) for key, each in before.items()
-    }
-    weights = {key: exact[key].requires_grad_() for key, _ in model.named_parameters()}
-    parts = 8 if len(weights) == len(exact) else 1  # to save memory, where no statistic spans the batch
-    for x, y in zip(images.double().chunk(parts), labels.chunk(parts), strict=True):
-        (cross_entropy(torch.func.functional_call(model, exact, x), y) / parts).backward()
+    model, optimizer, inputs, labels = setup(name, device)
+    weights = dict(model.double().named_parameters())
+    before = {key: each.detach().clone() for key, each in weights.items()}
+    has_statistics = any(isinstance(module, torch.nn.BatchNorm2d) for module in model.modules())
+    parts = 1 if has_statistics else 8  # to save memory
+    for x, y in zip(inputs.chunk(parts), labels.chunk(parts), strict=True):
+        (cross_entropy(model(x.double() if x.is_floating_point() else x), y) / parts).backward()
+    optimizer.param_groups[0] |= {"fused": None, "capturable": False}
+    optimizer.step()
 
     @torch.no_grad()
-    def error(after):
-        gaps = [((each - after[key].to(each)) / RATE - each.grad).norm() for key, each in weights.items()]
-        return float(torch.stack(gaps).norm() / torch.stack([each.grad.norm() for each in weights.values()]).norm())
+    def distance(others):
+        return float(torch.stack([(each - others[key].to(each)).norm() for key, each in weights.items()]).norm())
 
-    return [round(error(after), 4) for after in afters]
+    return [round(distance(after) / distance(before), 4) for after in afters]
 
 
 def apart(function, *arguments):
@@ -220,9 +243,9 @@ def measure(name, folder, peers, tuned):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=SIDES, default=list(SIDES))
-    parser.add_argument("--compiled", nargs="*", choices=SIDES, default=SIDES, help="where torch.compile is a peer")
-    parser.add_argument("--tuned", nargs="*", choices=SIDES, default=SIDES, help="where the tuned plan is timed too")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--compiled", nargs="*", choices=MODELS, default=MODELS, help="where torch.compile is a peer")
+    parser.add_argument("--tuned", nargs="*", choices=MODELS, default=MODELS, help="where the tuned plan is timed too")
     parser.add_argument("--output", type=Path, default=RESULTS / "steps.json")
     arguments = parser.parse_args()
     multiprocessing.set_forkserver_preload(["torch._dynamo", "torchvision", "hipserve.torch"])
