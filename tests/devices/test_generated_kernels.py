@@ -2,11 +2,13 @@
 
 import pytest
 
+from hipserve.engines.contraction import convolution, product
 from hipserve.engines.fusion import grids
 from hipserve.engines.numpy import reference
 from hipserve.graph import DataType, Graph
 from hipserve.verify import compare, random_inputs
 from tests.cases import FAMILIES
+from tests.cases.case import Case
 from tests.cases.dag import dag
 from tests.conftest import is_gpu
 
@@ -100,3 +102,38 @@ def test_a_program_that_loops_over_tiles(run_gpu):
         or "hip" in run_gpu.device_name
     )
     assert_right(run_gpu, graph, random_inputs(graph))
+
+
+@pytest.mark.parametrize("rows, columns, copied", [(130, 97, 97), (7, 1030, 7)], ids=["weights", "skinny"])
+def test_a_float32_factor_that_lies_along_the_sum_is_transposed(run_gpu, rows, columns, copied):
+    graph, depth = Graph(io_data_type="float32"), 101 * run_gpu.device.target.processors
+    c = graph.matmul(graph.tensor("a", (rows, depth)), graph.tensor("b", (depth, columns), (1, depth)))
+    graph.relu(graph.add(c, graph.tensor("bias", (columns,)))).set_output()
+    graph.reduction(c, "add", axes=[0]).set_output()
+    if run_gpu.device.target.warp_size == 32:
+        assert run_gpu.plan(graph).workspace_bytes >= 4 * depth * copied
+    assert_right(run_gpu, graph, random_inputs(graph.validate()))
+
+
+@pytest.mark.parametrize("seed", seeded(24, 90))
+def test_float32_products_with_a_transposed_factor(run_gpu, monkeypatch, seed):
+    monkeypatch.setattr(product, "_WORTH_A_LAUNCH", 0)
+    assert_right(run_gpu, *FAMILIES["conv" if seed % 4 else "matmul"](seed, "float32"))
+
+
+@pytest.mark.parametrize("seed", seeded(12, 48))
+def test_a_depthwise_weight_gradient_tap_by_tap(run_gpu, monkeypatch, seed):
+    monkeypatch.setattr(convolution, "_WORTH_UNROLLING", 0)
+    monkeypatch.setattr(grids, "_WORTH_SPLITTING", 32768 if seed % 3 else 16)
+    case = Case(seed)
+    rank, groups, multiple = case.pick([1, 2, 2, 3]), case.between(2, 9), case.pick([1, 1, 2])
+    taps, stride, dilation = (case.dims(rank, 1, high) for high in (7 - 4 * (rank == 3), 2, 2))
+    outputs, padding = (case.pick([3, 4, 6, 7]), *case.dims(rank - 1, 2)), [each // 2 for each in taps]
+    along = zip(outputs, taps, stride, dilation, padding, strict=True)
+    image = [(count - 1) * step + (size - 1) * gap + 1 - 2 * pad for count, size, step, gap, pad in along]
+    dy, x = case.input("dy", (2, groups * multiple, *outputs)), case.input("x", (2, groups, *image))
+    settings = {"stride": stride, "dilation": dilation, "padding": padding}
+    mode = case.pick(["convolution", "cross_correlation"])
+    dw = case.graph.conv_wgrad(dy, x, (groups * multiple, 1, *taps), conv_mode=mode, **settings)
+    case.output("dw", case.graph.sub(case.input("w", dw.dims), dw) if case.chance() else dw)
+    assert_right(run_gpu, *case.finish())

@@ -3,13 +3,28 @@
 import math
 
 from hipserve.engines.contraction.geometry import Geometry
-from hipserve.engines.contraction.product import Axes, Multiplier
-from hipserve.engines.fusion.expr import INT32, TRUE, Expr, below, every, inside, lookup, maximum, number, where
+from hipserve.engines.contraction.product import Axes, Multiplier, term
+from hipserve.engines.fusion.expr import (
+    INT32,
+    TRUE,
+    Expr,
+    below,
+    every,
+    inside,
+    lookup,
+    maximum,
+    number,
+    rewrite,
+    where,
+)
 from hipserve.engines.fusion.grids import ceil_div
 from hipserve.engines.fusion.lower.windows import Covering, share_loads
-from hipserve.engines.index import ZERO, Index, axes
+from hipserve.engines.fusion.program import MOST_UNROLLED_TAPS, Program
+from hipserve.engines.index import ZERO, Index, axes, spread, unflatten, variables
 from hipserve.engines.layout import channels_last
 from hipserve.graph import ConvolutionBwd, ConvolutionFwd, ConvolutionWrw
+
+_WORTH_UNROLLING = 4096  # elements of dy for each processor
 
 
 def forward(multiplier: Multiplier, node: ConvolutionFwd) -> None:
@@ -37,9 +52,32 @@ def weight_gradient(multiplier: Multiplier, node: ConvolutionWrw) -> None:
     shape = Geometry(program, node)
     right, channel, taps = shape.image(windows)
     left = program.read(shape.gradient(), [shape.sample, shape.filter_at, *windows])
+    is_large = node.dy.size >= _WORTH_UNROLLING * program.target.processors
+    if shape.is_direct and is_large and math.prod(shape.taps) <= MOST_UNROLLED_TAPS:
+        return _tap_by_tap(program, shape, term(left, right, shape.kind), channel, taps, windows)
     over = Axes([shape.group], [shape.filter], [*taps, channel], [shape.sample, *windows])
     total = (multiplier.direct if shape.is_direct else multiplier.sum)(left, right, shape.kind, over)
     program.write(node.dw, shape.weight_at(channel, taps), total, shape.is_real(channel, taps))
+
+
+def _tap_by_tap(
+    program: Program, shape: Geometry, product: Expr, channel: Index, taps: list[Index], windows: list[Index]
+) -> None:
+    """A depthwise weight gradient as one sum for each tap. They share a kernel, so dy and x are read once for all.
+
+    A thread adds up a few neighbouring rows at a time, whose windows overlap.
+    """
+    height, count = windows[0].high + 1, math.prod(shape.taps)
+    most = min(4, 100 // count) if len(windows) > 1 else 1
+    band = max(size for size in range(1, most + 1) if height % size == 0)
+    bands, within = axes([height // band, band])
+    (product,) = rewrite([product], dict.fromkeys(variables(windows[:1]), bands * band + within))
+    kept, over = [shape.group, shape.filter, channel], [shape.sample, bands, *windows[1:]]
+    for position in range(count):
+        tap = unflatten(ZERO + position, shape.taps)
+        (own,) = rewrite([product], spread(ZERO + position, variables(taps)))
+        total = program.reduce("sum", program.fold("sum", own, kept, [within]), kept, over)
+        program.write(shape.w, shape.weight_at(channel, tap), total)
 
 
 def data_gradient(multiplier: Multiplier, node: ConvolutionBwd) -> None:

@@ -39,8 +39,10 @@ class FusedEngine(Engine):
 
     def lower(self, nodes: Sequence[Node], flow: Dataflow) -> Iterator[Sequence[Launch]]:
         claimed, tried = set(nodes), []
+        written = (slot for node in nodes for slot in flow.writes[node])
+        shared = {slot for slot in written if len(flow.readers[slot]) + flow.is_port(slot) > 1}
         for style in self.styles:
-            program = Program(flow.target, style, flow.places)
+            program = Program(flow.target, style, flow.places, shared)
             self.write(program, nodes, flow)
             way = launches(program, lambda slot: flow.escapes(slot, claimed))
             if (content := [(launch.source.digest, launch.grid) for launch in way]) not in tried:
@@ -49,6 +51,5 @@ class FusedEngine(Engine):
 
     def write(self, program: Program, nodes: Sequence[Node], flow: Dataflow) -> None:
         for node in nodes:
-            program.is_shared = any(len(flow.readers[slot]) + flow.is_port(slot) > 1 for slot in flow.writes[node])
             LOWERINGS[type(node)](program, node)
             program.finish()

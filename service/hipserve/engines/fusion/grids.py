@@ -12,6 +12,8 @@ from hipserve.target import Target
 
 _WORTH_SPLITTING = 32768  # elements of one program, past which a second launch costs less than idle processors
 _MOST_THREADS = 1024
+_MOST_STAGED = 8  # loads of one step. More keep memory busy by themselves, and may share lines of the L1 cache
+_MOST_TOTALS = 80  # of one thread
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -87,12 +89,14 @@ class Reduction:
         narrowest, widest = (1, 1) if self.along else (min(32 // self.item, self.rows), 64)
         return self.columns * narrowest > _WORTH_SPLITTING and self.rows < 4 * widest * self.target.processors
 
-    def grid(self, style: Style, streams: Sequence[int], reads_twice: bool, is_crossed: bool) -> Grid:
-        """`streams` are the item sizes of the loads along a row.
+    def grid(self, style: Style, streams: Sequence[int], sums: int, reads_twice: bool, is_crossed: bool) -> Grid:
+        """`streams` are the item sizes of the loads along a row, and `sums` counts the reductions over it.
 
         A crossed kernel also reduces over its rows, so each program takes many and holds them whole.
         """
-        target, whole, tile = self.target, power_of_two(self.columns), int(4096 * style.work)
+        # Each sum keeps a whole tile of running totals in registers.
+        per_thread = min(power_of_two(_MOST_TOTALS // max(sums, 1) + 1) // 2 or 1, 16) * style.work
+        target, whole, tile = self.target, power_of_two(self.columns), int(256 * per_thread)
         if self.along:
             fits = whole * max(len(streams), 1) <= style.held or whole <= 8192
             held = is_crossed or (fits and reads_twice and not self.is_split)
@@ -105,7 +109,7 @@ class Reduction:
             down //= 2
         if not self.along:
             across = min(whole, max(tile // down, 1))
-        warps = _warps(down * across, 16 * style.work, target, style)
+        warps = _warps(down * across, per_thread, target, style)
         steps = ceil_div(self.columns, across)
         if self.is_split:
             parts = max(style.waves * target.processors // ceil_div(self.rows, down), 2)
@@ -117,7 +121,8 @@ class Reduction:
         # Loads ahead of their use wait in shared memory, of which AMD's GPUs have too little.
         ahead = (style.stages - 1) * down * across * sum(streams)
         is_long = max(rows.step.size, columns.step.size) > 3 and not (reads_twice and columns.step.size > 1)
-        stages = style.stages if is_long and target.backend != "hip" and ahead <= target.shared_bytes // 2 else 1
+        can_stage = target.backend != "hip" and ahead <= target.shared_bytes // 2 and len(streams) <= _MOST_STAGED
+        stages = style.stages if is_long and can_stage else 1
         return Grid(Span(1), rows, columns, Span(1), warps, stages)
 
 

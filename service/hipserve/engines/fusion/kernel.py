@@ -93,7 +93,9 @@ class Kernel:
         else:
             main = _main_load(root) if root.reduce else None
             order = main.args[1] if main else root.store.address
-            kept, over = (sorted(group, key=order.stride, reverse=True) for group in (root.axes, root.over))
+            kept, over = (
+                sorted(group, key=lambda var: -(order.stride(var) or math.inf)) for group in (root.axes, root.over)
+            )
             groups = ((), kept, over)
         self.outer, self.rows, self.columns = (Var(volume(group)) for group in groups)
         if root.reduce and not root.product:

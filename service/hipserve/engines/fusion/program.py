@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 
 from hipserve.engines.contract import Check, Operand, Slot
 from hipserve.engines.fusion import formats, packing
@@ -69,14 +69,19 @@ def fitted(at: Coordinates, dims: Sequence[int]) -> list[Index]:
 
 
 class Program:
-    def __init__(self, target: Target, style: Style, places: Mapping[Tensor, Operand] = {}) -> None:
-        self.target, self.style, self._places = target, style, places
+    def __init__(
+        self, target: Target, style: Style, places: Mapping[Tensor, Operand] = {}, shared: Container[Slot] = ()
+    ) -> None:
+        """`shared` are the slots that have several users."""
+        self.target, self.style, self._places, self._shared = target, style, places, shared
         self.statements: list[Statement | Handwritten] = []
-        self.is_shared = False  # whether the result of the node being written has several users
         self._unpacked: dict[Operand, Operand] = {}
 
     def operand(self, source: Tensor | Operand) -> Operand:
         return source if isinstance(source, Operand) else self._places[source]
+
+    def is_shared(self, tensor: Tensor) -> bool:
+        return self._places[tensor].slot in self._shared
 
     def read(self, source: Tensor | Operand, at: Coordinates, mask: Expr = TRUE) -> Expr:
         """In the tensor's own type or the nearest that Triton has. Zero where the mask is false."""

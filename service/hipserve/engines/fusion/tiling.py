@@ -111,7 +111,8 @@ class _Tiler:
             )
             is_crossed = any(kernel.rows in member.across for member in kernel.members)
             streams = [width(expr.kind) for expr in found if expr.op == "load" and kernel.columns in expr.vars]
-            return kernel.shape.grid(kernel.style, streams, reads_twice, is_crossed)
+            sums = sum(expr.op == "reduce" and expr.args[2] is kernel.columns for expr in found)
+            return kernel.shape.grid(kernel.style, streams, sums, reads_twice, is_crossed)
         narrowest = min((width(expr.kind) for expr in found if expr.op == "load" and expr.vars), default=4)
         per_thread = max(16 // min(narrowest, *(width(store.target.kind) for store in stores), 4), 4)
         ops = len(found) * kernel.outer.size

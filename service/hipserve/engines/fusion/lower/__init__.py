@@ -6,7 +6,7 @@ from typing import Any
 from hipserve import graph
 from hipserve.engines.contract import Operand, Slot
 from hipserve.engines.fusion import packing
-from hipserve.engines.fusion.lower import block_scale, custom, normalization, pointwise, pooling, reduction
+from hipserve.engines.fusion.lower import block_scale, custom, indexing, normalization, pointwise, pooling, reduction
 from hipserve.engines.fusion.program import Program
 
 LOWERINGS: dict[type[graph.Node], Callable[[Program, Any], None]] = {
@@ -26,8 +26,8 @@ LOWERINGS: dict[type[graph.Node], Callable[[Program, Any], None]] = {
     graph.BlockScaleQuantize: block_scale.quantize,
     graph.View: custom.view,
     graph.Concat: custom.concat,
-    graph.Gather: custom.gather,
-    graph.ScatterAdd: custom.scatter_add,
+    graph.Gather: indexing.gather,
+    graph.ScatterAdd: indexing.scatter_add,
     graph.Random: custom.random,
 }
 

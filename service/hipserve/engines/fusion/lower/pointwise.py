@@ -164,7 +164,7 @@ def pointwise(program: Program, node: Pointwise) -> None:
     else:
         kind = exact_kind(node) if _is_closed(node) else real_kind(node)
         value = (_EXACT | _REAL)[mode](node, *(operand.to(kind) for operand in operands))
-    program.write(node.out_0, at, _rounded_product(value) if program.is_shared else value)
+    program.write(node.out_0, at, _rounded_product(value) if program.is_shared(node.out_0) else value)
 
 
 def _rounded_product(value: Expr) -> Expr:
