@@ -172,8 +172,6 @@ def test_the_frameworks_own_errors_follow_the_table(server, http):
     assert_error(
         http.post("/v2/plans", content=compressed, headers={"content-encoding": "gzip"}), 415, "invalid_request"
     )
-    upgrade = server.start_request("POST", "/v2/plans", b"{}", headers="connection: Upgrade\r\nupgrade: h2c\r\n")
-    assert_error(read_reply(upgrade), 400, "invalid_request", "Upgrade")
     (garbage := server.connect()).sendall(b"hello\r\n\r\n")
     assert_error(read_reply(garbage), 400, "invalid_request", "HTTP")
     assert_error(http.get("/v2/plans/..%2E"), 404, "unknown_plan")

@@ -76,9 +76,6 @@ class Gateway:
             raise too_long("the body", service.settings.max_request_bytes, "max_request_bytes")
         if (encoding := headers.get(b"content-encoding", b"identity").lower()) != b"identity":
             raise HTTPException(415, f"the body is encoded as {quote(encoding.decode('latin-1'))}; send it as it is")
-        upgrades = b"upgrade" in headers and b"upgrade" in headers.get(b"connection", b"").lower()
-        if upgrades and (exchange.length or b"transfer-encoding" in headers):  # the parser drops its body
-            raise InvalidRequest("a request with a body cannot ask for an Upgrade; use HTTP/1.1 (curl --http1.1)")
 
     async def refuse(self, exchange: Exchange, error: Exception) -> Failure:
         id, headers = exchange.id.decode(), JSON

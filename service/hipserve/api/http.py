@@ -5,6 +5,7 @@ import logging
 from collections import OrderedDict
 from typing import Any, ClassVar
 
+import httptools
 import msgspec
 from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
@@ -61,10 +62,24 @@ class GuardedProtocol(HttpToolsProtocol):
 
     def _parse(self, data: bytes) -> None:
         self._header_bytes += len(data)
-        super().data_received(data)
+        while data:
+            try:
+                self.parser.feed_data(data)
+                break
+            except httptools.HttpParserUpgrade as upgrade:
+                data = self._decline_upgrade() + data[upgrade.args[0] :]
+            except httptools.HttpParserError:
+                return self._refuse(InvalidRequest("the request is not well-formed HTTP/1.1"))
         self._fresh = b""
         if self._header_bytes > (most := self.settings.max_header_bytes):
             self._refuse(too_long("the head of the request", most, "max_header_bytes"))
+
+    def _decline_upgrade(self) -> bytes:
+        """The parser skips the body of a request that offers HTTP/2, so a new one reads its head without the offer."""
+        line = b"%s %s HTTP/%s\r\n" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())
+        self.parser = httptools.HttpRequestParser(self)
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn's has
+        return b"".join([line, *(b"%s: %s\r\n" % pair for pair in self.headers if pair[0] != b"upgrade"), b"\r\n"])
 
     def on_message_begin(self) -> None:
         self._in_head, self._progress = True, self.loop.time()
@@ -75,6 +90,10 @@ class GuardedProtocol(HttpToolsProtocol):
         if self._header_bytes > most and len(self.url) + sum(len(b"".join(pair)) + 4 for pair in self.headers) > most:
             self._refuse(too_long("the head of the request", most, "max_header_bytes"))
             raise ValueError("stops the parser")
+        if self.parser.should_upgrade():
+            if self.parser.get_method() == b"CONNECT":
+                raise ValueError("a tunnel is not offered")
+            return
         self._header_bytes, self._in_head, self._in_body = 0, False, True
         self.scope["extensions"] = {EXTENSION: (self, self._whole_request(), self._failure)}  # type: ignore[dict-item]
         self._fresh, self._failure = b"", None
@@ -97,8 +116,9 @@ class GuardedProtocol(HttpToolsProtocol):
         super().on_body(body)
 
     def on_message_complete(self) -> None:
-        self._header_bytes, self._in_body = 0, False
-        super().on_message_complete()
+        if self._in_body:  # else it is a head that `_decline_upgrade` will bring again
+            self._header_bytes, self._in_body = 0, False
+            super().on_message_complete()
 
     def on_response_complete(self) -> None:
         self._progress = self.loop.time()
@@ -110,9 +130,6 @@ class GuardedProtocol(HttpToolsProtocol):
     def resume_writing(self) -> None:
         self._progress = self.loop.time()
         super().resume_writing()
-
-    def send_400_response(self, msg: str) -> None:
-        self._refuse(InvalidRequest("the request is not well-formed HTTP/1.1"))
 
     def reply_at_once(self, scope: object, status: int, headers: bytes, body: bytes) -> bool:
         """In one write where ASGI takes two, each of which wakes the client. Declines all but the plainest case."""
