@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 from hipserve.graph import DataType
 
 JSON_LENGTH = "inference-header-content-length"
+JSON_LENGTH_HEADER = JSON_LENGTH.encode()
 DATA_TYPES = {data_type.protocol: data_type for data_type in DataType if data_type.name != "UNSET"}
 # The protocol's own types. The others may travel as UINT8.
 STANDARD_TYPES = frozenset(
@@ -60,6 +61,12 @@ class InferRequest(Struct, frozen=True, omit_defaults=True):
     outputs: tuple[RequestedOutput, ...] = ()
     parameters: InferParameters = InferParameters()
     id: str | None = None
+
+    @property
+    def regions(self) -> list[str]:
+        """The ids of the buffers that it names."""
+        tensors: tuple[InferTensor | RequestedOutput, ...] = self.inputs + self.outputs
+        return [region for tensor in tensors if (region := tensor.parameters.shared_memory_region) is not None]
 
 
 class InferReply(Struct, omit_defaults=True):

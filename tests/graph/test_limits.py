@@ -3,7 +3,7 @@ import json
 import flatbuffers
 import pytest
 
-from hipserve.errors import TooLarge
+from hipserve.errors import InvalidGraph, TooLarge
 from hipserve.graph import Graph, GraphLimits
 from tests.graph.samples import SAMPLES, document
 
@@ -57,3 +57,8 @@ def test_shared_references_are_charged_each_time(limits):
     builder.Finish(builder.EndObject())
     with pytest.raises(TooLarge, match="--max-graph-bytes"):
         Graph.deserialize(builder.Output(), limits)
+
+
+def test_long_json_that_is_cut_short_is_not_parsed():
+    with pytest.raises(InvalidGraph, match="cut short: 2 of its brackets"):
+        Graph.deserialize('{"nodes": [' + " " * 2**23)

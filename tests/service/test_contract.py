@@ -13,7 +13,18 @@ import pytest
 import hipserve
 from hipserve import verify
 from tests.harness import device_names
-from tests.service.support import Server, as_json, assert_error, copy, in_buffer, infer, random, read_reply, relu
+from tests.service.support import (
+    Server,
+    as_json,
+    assert_error,
+    copy,
+    eventually,
+    in_buffer,
+    infer,
+    random,
+    read_reply,
+    relu,
+)
 
 FP4 = ml_dtypes.float4_e2m1fn
 
@@ -92,6 +103,59 @@ def test_an_upload_does_not_overtake_an_inference_whose_json_is_being_decoded(se
         time.sleep(0.1)
     assert set(read_reply(earlier).json()["outputs"][0]["data"]) == {1}
     assert read_reply(later).status_code == 204 and w.numpy() == 2
+
+
+@pytest.mark.parametrize("wait", ["json", "json of a binding", "plan"])
+def test_a_delete_does_not_overtake_an_inference_that_waits_for_a_planner(server, client, http, wait):
+    size = 4 if wait == "plan" else 1 << 17
+    graph, w = hipserve.Graph(wait), client.upload(np.float32([1]))
+    graph.add(graph.tensor("w", (1,)), graph.tensor("x", (size,))).set_output()
+    inputs = [as_json("x", np.zeros(size)), in_buffer("w", w.id, [1])]
+    if wait == "plan":  # only the disk has it
+        with Server(server.cache.parent, cache=server.cache) as other:
+            model = other.client.build(graph)
+    else:
+        model = client.build(graph)
+    if wait == "json of a binding":
+        model, inputs = model.bind({"w": w}), inputs[:1]
+    path, body = f"/v2/models/{model.id}/infer", json.dumps({"inputs": inputs}).encode()
+    with planners_paused(server):
+        earlier = server.start_request("POST", path, body)
+        time.sleep(0.3)
+        later = server.start_request("DELETE", f"/v2/buffers/{w.id}")
+        eventually(lambda: http.get(f"/v2/buffers/{w.id}?bytes=0").status_code == 404)
+        last = server.start_request("POST", path, body)
+    assert set(read_reply(earlier).json()["outputs"][0]["data"]) == {1}
+    assert (read_reply(later).status_code, read_reply(last).status_code) == (204, 404)
+
+
+@pytest.mark.parametrize(
+    "data, status, words",
+    [
+        ("[" + "1," * 3_000_000, 400, "cut short"),
+        ("[" + "[]," * 2_000_000 + "1]}]}", 400, "2000001 values"),
+        ("[" + '"1",' * 2_000_000 + "1]}]}", 413, "--max-metadata-bytes"),
+        ('[1,2,3,4]}], "other": [' + "{}," * 2_000_000 + "1]}", 413, "--max-metadata-bytes"),
+    ],
+    ids=["cut", "lists", "strings", "objects"],
+)
+def test_long_junk_is_refused_without_being_decoded(server, client, http, data, status, words):
+    path = f"/v2/models/{client.build(relu(4)).id}/infer"
+    with planners_paused(server):
+        reply = http.post(path, content='{"inputs": [{"name": "x", "datatype": "FP32", "shape": [4], "data": ' + data)
+    assert reply.status_code == status and words in reply.json()["error"]
+
+
+def test_buffers_that_expire_together_are_freed_together(server, client, http):
+    graph = hipserve.Graph()
+    graph.concat([graph.tensor(name, (1,)) for name in "abc"], axis=0).set_output()
+    plan, before = client.build(graph), len(server.logs())
+    bound = {
+        name: {"buffer": http.post("/v2/buffers", json={"bytes": 7, "ttl_seconds": 1}).json()["id"]} for name in "abc"
+    }
+    assert http.post(f"/v2/plans/{plan.id}/bindings", json=bound).status_code == 201
+    eventually(lambda: all(buffer["bytes"] != 7 for buffer in http.get("/v2/buffers").json()))
+    assert [line["bytes"] for line in server.logs()[before:] if line["event"] == "buffers expired"] == [21]
 
 
 def test_use_through_a_binding_renews_a_buffer_past_the_bindings_end(client, http):

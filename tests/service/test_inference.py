@@ -25,6 +25,7 @@ from tests.service.support import (
     copy,
     infer,
     random,
+    read_reply,
     relu,
 )
 
@@ -68,12 +69,15 @@ def test_tritonclient_binds_a_buffer(client, tritonclient):
     assert memory.view(plan.tensor("y")).numpy().ravel().tolist() == CONVOLVED
 
 
-def test_curl_posts_a_graph_and_runs_it(server, tmp_path):
+@pytest.mark.parametrize(
+    "options", [[], ["--http2"], ["--http2", "-HTransfer-Encoding: chunked", "-HExpect: 100-continue"]], ids=" ".join
+)
+def test_curl_posts_a_graph_and_runs_it(server, tmp_path, options):
     require(shutil.which("curl"), "curl")
 
     def curl(*arguments):
         return subprocess.run(
-            ["curl", "-sSf", "--noproxy", "*", *arguments], capture_output=True, check=True, cwd=tmp_path
+            ["curl", "-sSf", "--noproxy", "*", *options, *arguments], capture_output=True, check=True, cwd=tmp_path
         ).stdout
 
     (tmp_path / "graph.json").write_text(convolution().to_json())
@@ -88,6 +92,16 @@ def test_curl_posts_a_graph_and_runs_it(server, tmp_path):
     assert safetensors.numpy.load(outputs)["y"].ravel().tolist() == CONVOLVED
 
 
+def test_requests_that_offer_http2_are_served_in_turn(server, client):
+    body = json.dumps({"inputs": [as_json("x", np.float32([-1, 2]))]})
+    head = f"POST /v2/models/{client.build(relu(2)).id}/infer HTTP/1.1\r\nhost: localhost\r\nupgrade: h2c\r\n"
+    request = f"{head}content-length: {len(body)}\r\nconnection: Upgrade%s\r\n\r\n{body}"
+    with server.connect() as connection:
+        connection.sendall((request % "" + request % "" + request % ", close").encode())
+        assert connection.makefile("rb").read().count(b'"data":[0.0,2.0]') == 3
+    assert_error(read_reply(server.start_request("CONNECT", "/v2")), 400, "invalid_request")
+
+
 X = as_json("x", IMAGE)
 
 
@@ -100,12 +114,6 @@ X = as_json("x", IMAGE)
         ([X | {"datatype": "fp32"}], ["fp32", "FP32"]),
         ([X | {"name": "y"}], ['no input "y"', '"w"']),
         ([X, X | {"name": "uid:1"}], ["twice"]),
-        ([X | {"data": [1] * 15}], ["15 values"]),
-        ([X | {"data": [None] * 16}], ["null"]),
-        ([X | {"data": ["1"] * 16}], ['"1"']),
-        ([X | {"data": [10**400] * 16}], ["too large"]),
-        ([X | {"datatype": "INT8", "data": [128] * 16}], ["127"]),
-        ([X | {"datatype": "INT8", "data": [0.5] * 16}], ["0.5"]),
         ([X | {"data": None}], ["binary_data_size"]),
         ([X | {"shape": [True]}], ["shape"]),
         ([X | {"name": "\ud800"}], ["no input"]),
@@ -114,6 +122,43 @@ X = as_json("x", IMAGE)
 )
 def test_a_wrong_tensor_is_named(client, http, inputs, words):
     assert_error(infer(http, client.build(convolution()).id, inputs), 400, "invalid_request", *words)
+
+
+PADDINGS = pytest.mark.parametrize("padding", [0, 70_000], ids=["short", "long"])  # long data is decoded apart
+
+
+@PADDINGS
+@pytest.mark.parametrize(
+    "data_type, data, words",
+    [
+        ("fp32", "[1]", "1 values"),
+        ("fp32", "[[], []]", "0 values"),
+        ("fp32", "[1, null]", "null"),
+        ("fp32", '[1, "1"]', '"1"'),
+        ("fp32", '[[1], ["1"]]', '"1"'),
+        ("fp32", "[1, [1]]", "an array"),
+        ("fp32", "[1, 1.2.3]", "not JSON"),
+        ("fp32", f"[1, {10**400}]", "too large"),
+        ("int8", "[1, 128]", "127"),
+        ("int8", "[1, 0.5]", "0.5"),
+    ],
+)
+def test_wrong_data_is_named(client, http, data_type, data, words, padding):
+    tensor = f'{{"name": "x", "datatype": "{data_type.upper()}", "shape": [2], "data": {data}}}'
+    path = f"/v2/models/{client.build(copy((2,), data_type)).id}/infer"
+    assert_error(http.post(path, content=f'{{"inputs": [{tensor}]}}' + " " * padding), 400, "invalid_request", words)
+
+
+@PADDINGS
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_text_that_looks_like_data_stays_text(client, http, encoding, padding):
+    graph, names = hipserve.Graph(), ["data", '"data": [7]}é']
+    graph.sub(*(graph.tensor(name, (2, 1)) for name in names)).set_output()
+    inputs = [{"data": [[3], [n]], "name": name, "datatype": "FP32", "shape": [2, 1]} for n, name in enumerate(names)]
+    request = {"id": names[1], "parameters": {"data": [[1], {"data": [2]}]}, "inputs": inputs}
+    text = json.dumps(request, indent=1, ensure_ascii=False).replace("\n", "\r\n") + " " * padding
+    reply = http.post(f"/v2/models/{client.build(graph).id}/infer", content=text.encode(encoding)).json()
+    assert (reply["id"], reply["outputs"][0]["data"]) == (names[1], [0, -1])
 
 
 def test_the_body_must_be_as_long_as_its_json_says(client, http):
@@ -129,7 +174,8 @@ def test_the_body_must_be_as_long_as_its_json_says(client, http):
     assert chunked.content[-16:] == np.maximum(random(4), 0).tobytes()
 
 
-def test_json_keeps_non_finite_numbers_nesting_and_whole_int64(client, http):
+@PADDINGS
+def test_json_keeps_non_finite_numbers_nesting_and_whole_int64(client, http, padding):
     tensor = (
         '{"inputs": [{"name": "uid:1", "datatype": "%s", "shape": [2, 2], "data": %s}], "outputs": [{"name": "uid:2"}]}'
     )
@@ -139,7 +185,7 @@ def test_json_keeps_non_finite_numbers_nesting_and_whole_int64(client, http):
         ("boolean", "BOOL", "[true, false, false, true]", "[true,false,false,true]"),
     ]:
         path = f"/v2/models/{client.build(copy((2, 2), data_type)).id}/infer"
-        reply = http.post(path, content=b"\xef\xbb\xbf" + (tensor % (datatype, sent)).encode())
+        reply = http.post(path, content=b"\xef\xbb\xbf" + (tensor % (datatype, sent)).encode() + b" " * padding)
         assert f'"data":{back}' in reply.text and reply.json()["outputs"][0]["name"] == "uid:2"
 
 

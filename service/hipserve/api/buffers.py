@@ -6,7 +6,7 @@ import os
 import re
 import secrets
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -48,6 +48,9 @@ class Buffer:
     used: float = field(default_factory=perf_counter)
     bindings: set["Binding"] = field(default_factory=set)
 
+    def is_stale(self, now: float) -> bool:
+        return self.ttl_seconds is not None and now - self.used > self.ttl_seconds
+
     def describe(self) -> BufferInfo:
         return BufferInfo(self.id, self.nbytes, self.device.name, self.kind, self.ttl_seconds, self.path)
 
@@ -69,8 +72,8 @@ class Buffers:
     def of(self, owner: str) -> Iterable[Buffer]:
         return self._owned[owner].values()
 
-    def among(self, owner: str, ids: Iterable[str]) -> set[Buffer]:
-        return {buffer for id in ids if (buffer := self._owned[owner].get(id))}
+    def among(self, owner: str, ids: Iterable[str]) -> dict[str, Buffer]:
+        return {id: buffer for id in ids if (buffer := self._owned[owner].get(id))}
 
     def find(self, owner: str, id: str) -> Buffer:
         if buffer := self._owned[owner].get(id):
@@ -117,10 +120,11 @@ class Buffers:
         self._owned[owner][id] = buffer
         return buffer
 
-    def free(self, buffer: Buffer) -> asyncio.Task[None]:
-        """The id ends at once, and the memory once the work that came before is done."""
-        self._end(buffer)
-        task = asyncio.create_task(self._release(buffer, self.orders[buffer.owner].claim({buffer}, {buffer})))
+    def free(self, owner: str, buffers: Set[Buffer]) -> asyncio.Task[None]:
+        """The ids end at once, and the memory once the work that came before is done."""
+        for buffer in buffers:
+            self._end(buffer)
+        task = asyncio.create_task(self._release(buffers, self.orders[owner].claim(buffers, buffers)))
         self._releases.add(task)
         task.add_done_callback(self._releases.discard)
         return task
@@ -134,13 +138,13 @@ class Buffers:
     def expire(self) -> None:
         now = perf_counter()
         for owner, owned in self._owned.items():
-            for buffer in [buffer for buffer in owned.values() if now - buffer.used > (buffer.ttl_seconds or now)]:
-                buffer.used = max([buffer.used, *(binding.used for binding in buffer.bindings)])
-                if any(buffer in claim.touches for claim in self.orders[owner].claims):
-                    buffer.used = now
-                if now - buffer.used > (buffer.ttl_seconds or now):
-                    log("buffer expired", owner=owner, bytes=buffer.nbytes, device=buffer.device.name)
-                    self.free(buffer)
+            if stale := {buffer for buffer in owned.values() if buffer.is_stale(now)}:
+                busy = set().union(*(stale & claim.touches for claim in self.orders[owner].claims))
+                for buffer in stale:
+                    buffer.used = now if buffer in busy else max([buffer.used, *(b.used for b in buffer.bindings)])
+                if expired := {buffer for buffer in stale if buffer.is_stale(now)}:
+                    log("buffers expired", owner=owner, count=len(expired), bytes=sum(b.nbytes for b in expired))
+                    self.free(owner, expired)
 
     def _end(self, buffer: Buffer) -> None:
         buffer.alive = False
@@ -152,11 +156,33 @@ class Buffers:
         self.hold(buffer.owner, buffer.device, sign * buffer.nbytes, "buffers")
         self._shared_bytes += sign * buffer.nbytes * (buffer.kind == "shared")
 
-    async def _release(self, buffer: Buffer, claim: Claim) -> None:
+    async def _release(self, buffers: Set[Buffer], claim: Claim) -> None:
         try:
             await claim.wait()
-            with suppress(DeviceUnavailable):
-                await buffer.connection.submit(Job(buffer.owner, Free(buffer.number)))
+            for buffer in buffers:
+                with suppress(DeviceUnavailable):
+                    await buffer.connection.submit(Job(buffer.owner, Free(buffer.number)))
         finally:
             claim.release()
-            self._count(buffer, -1)
+            for buffer in buffers:
+                self._count(buffer, -1)
+
+
+class Reservation:
+    """The buffers that a request names, from its arrival on. While its plan is loaded, nothing overtakes it on them."""
+
+    def __init__(self, buffers: Buffers, owner: str, ids: Iterable[str] = ()) -> None:
+        self._buffers, self.owner, self._found = buffers, owner, buffers.among(owner, ids)
+        self.first = next(iter(self._found.values()), None)
+        found = set(self._found.values())
+        self.claim = buffers.orders[owner].claim(found, found) if found else None
+
+    def find(self, id: str) -> Buffer:
+        """Also one that has been freed since: its memory waits for the claim."""
+        return self._found.get(id) or self._buffers.find(self.owner, id)
+
+    def release(self) -> None:
+        for buffer in self._found.values():
+            buffer.used = perf_counter()
+        if self.claim:
+            self.claim.release()

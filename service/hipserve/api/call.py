@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from hipserve.api.buffers import Buffer, Buffers, numbers
+from hipserve.api.buffers import Buffer, Reservation, numbers
 from hipserve.api.models import Model, listed
 from hipserve.api.placement import overwritten_inputs, place
 from hipserve.errors import InvalidRequest
@@ -38,19 +38,19 @@ class Returned(NamedTuple):
 
 class Call:
     @staticmethod
-    def of(model: Model, request: InferRequest, owner: str, buffers: Buffers) -> "Call":
+    def of(model: Model, request: InferRequest, buffers: Reservation) -> "Call":
         parameters = request.parameters
         options = parameters.binary_data_output, parameters.as_uint8, parameters.sequence is None
-        key = owner, request.inputs, request.outputs, options
+        key = buffers.owner, request.inputs, request.outputs, options
         call = model.calls.get(key)
         if call is None or not call.is_current():
-            call = model.calls[key] = Call(model, request, owner, buffers)
+            call = model.calls[key] = Call(model, request, buffers)
             if len(model.calls) > CALLS_PER_MODEL:
                 model.calls.popitem(last=False)
         return call
 
-    def __init__(self, model: Model, request: InferRequest, owner: str, buffers: Buffers) -> None:
-        self._model, self._owner, self._buffers = model, owner, buffers
+    def __init__(self, model: Model, request: InferRequest, buffers: Reservation) -> None:
+        self._model, self._buffers = model, buffers
         self._placements = dict(model.bound)
         self._places: dict[int, Place] = {}
         self._named_buffers: set[Buffer] = set()
@@ -77,7 +77,7 @@ class Call:
         end = max((sent.offset + sent.nbytes for sent in self.sent if sent.offset is not None), default=0)
         layout = Layout(places, overwritten_inputs(model.plan, placements), end, self.input_bytes, self.wire_bytes)
         self.layout, self.layout_key, self.is_new = msgspec.msgpack.encode(layout), next(numbers), True
-        del self._model, self._placements, self._places
+        del self._model, self._buffers, self._placements, self._places
 
     def is_current(self) -> bool:
         return all(buffer.alive for buffer in self._named_buffers)
@@ -159,7 +159,7 @@ class Call:
         parameters, model = tensor.parameters, self._model
         if parameters.shared_memory_region is None:
             return False
-        buffer = self._buffers.find(self._owner, parameters.shared_memory_region)
+        buffer = self._buffers.find(parameters.shared_memory_region)
         offset, nbytes = parameters.shared_memory_offset, parameters.shared_memory_byte_size
         self._placements[position] = place(model.ports[position], buffer, offset, model.device.name, nbytes)
         self._named_buffers.add(buffer)

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 from starlette.types import Message, Receive, Scope, Send
 
-from hipserve.api.ordering import Claim
 from hipserve.api.reader import Reader, too_long
 from hipserve.errors import InvalidRequest, Overloaded
 from hipserve.settings import Settings, named
@@ -49,7 +48,6 @@ class Exchange:
         self.owner = ""
         self.status = 0
         self.timings = b""  # Server-Timing, before the total
-        self.early_claim: Claim | None = None
         self._received, self._more = 0, True
 
     def body(self) -> Reader:
@@ -77,8 +75,6 @@ class Exchange:
             raise Overloaded(f"your requests hold over {most} bytes, the limit of {named('max_held_bytes')}; try again")
 
     def close(self) -> None:
-        if self.early_claim:
-            self.early_claim.release()
         if self._held:
             self._held_by_owner[self.owner] -= self._held
 

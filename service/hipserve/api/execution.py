@@ -46,11 +46,14 @@ def measure(metrics: Metrics, device: str, job: Job, queued: float) -> bytes:
 class Execution:
     """Tensors that fit a handle's staging memory travel with the run. More go through a buffer of the request's own."""
 
-    def __init__(self, service: Service, exchange: Exchange, model: Model, call: Call) -> None:
+    def __init__(
+        self, service: Service, exchange: Exchange, model: Model, call: Call, place: Claim | None = None
+    ) -> None:
+        """`place` is one that the request already has in the order of its buffers."""
         self.service, self.exchange, self.model, self.call = service, exchange, model, call
         self.owner, self.device, self.connection = exchange.owner, model.device, model.device.connection
         self.staged = call.wire_bytes <= self.connection.staging_bytes
-        self.claim: Claim | None = None
+        self.claim = place
         self._payload: list[Piece] = []
         self._wire: int | None = None
         self._held = 0
@@ -61,7 +64,7 @@ class Execution:
         self.device.admit(self.owner)
         if self.call.touches:
             order = self.service.buffers.orders[self.owner]
-            self.claim = order.claim(self.call.touches, self.call.writes, self.exchange.early_claim)
+            self.claim = order.claim(self.call.touches, self.call.writes, self.claim)
         return self
 
     async def __aexit__(

@@ -1,81 +1,101 @@
-"""Inference JSON that holds tensors as numbers. Large texts take long, so these also run in a pool."""
+"""Inference JSON that holds tensors as numbers. Those take long, so a request is read and checked without them."""
 
 import json
 import math
-from collections.abc import Callable, Sequence
+import re
+import secrets
+from collections.abc import Sequence
 from itertools import chain
-from operator import length_hint
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import msgspec
 import numpy as np
 
+from hipserve.api.json_body import QUICK_JSON_BYTES, REFUSALS, as_utf8, decode_body, load_leniently
 from hipserve.api.reader import too_long
 from hipserve.errors import InvalidRequest
 from hipserve.graph import DataType
 from hipserve.graph.spelling import quote
 from hipserve.protocol import DATA_TYPES, InferRequest, InferTensor
 
-
-def load_json(text: bytes, what: str, each_object: Callable[[dict[str, Any]], Any] | None = None) -> Any:
-    """Takes NaN and Infinity, and a byte order mark."""
-    try:
-        return json.loads(text, object_hook=each_object)
-    except RecursionError:
-        raise InvalidRequest(f"{what} is nested too deeply") from None
-    except ValueError as error:
-        raise InvalidRequest(f"{what} is not JSON: {error}") from None
+REQUEST = "the request (or its first Inference-Header-Content-Length bytes)"
+DATA_KEY = re.compile(rb'"data"\s*:\s*(?=\[)')
 
 
-def convert_json(content: Any, kind: Any, what: str) -> Any:
-    try:
-        return msgspec.convert(content, kind)
-    except (msgspec.ValidationError, UnicodeError) as error:
-        raise InvalidRequest(f"{what} is wrong: {str(error)[:300]}") from None
+class Numbers(NamedTuple):
+    """The `data` of an input."""
+
+    tensor: InferTensor
+    values: tuple[Any, ...] | bytes  # of a long request, still as text
+
+    def check_count(self) -> None:
+        """Nesting adds no commas, so text need not be decoded for this."""
+        if isinstance(self.values, bytes):
+            _check_count(self.tensor, self.values.count(b",") + 1)
 
 
-def decode_body(text: bytes, kind: Any) -> Any:
-    return convert_json(load_json(text, "the body"), kind, "the body")
+def decode_request(text: bytes, max_metadata_bytes: int) -> tuple[InferRequest, list[Numbers]]:
+    """Each `data` is left empty in the request."""
+    arrays: dict[str, bytes] = {}
+    if len(text) > min(QUICK_JSON_BYTES, max_metadata_bytes):
+        text, arrays = _cut_arrays(as_utf8(text, REQUEST), max_metadata_bytes)
+    request = decode_body(text, InferRequest, f"{REQUEST}, with its data left out," if arrays else REQUEST)
+    inputs, numbers = list(request.inputs), []
+    for position, tensor in enumerate(inputs):
+        if (data := tensor.data) is not None:
+            inputs[position] = msgspec.structs.replace(tensor, data=())
+            numbers.append(
+                Numbers(inputs[position], arrays.get(data[0], data) if data and type(data[0]) is str else data)
+            )
+    return msgspec.structs.replace(request, inputs=tuple(inputs)) if numbers else request, numbers
 
 
-def decode_request(text: bytes, max_metadata_bytes: int) -> tuple[InferRequest, list[bytes]]:
-    """Gives each `data` as bytes, and leaves it empty in the request."""
-    what = "the request (or its first Inference-Header-Content-Length bytes)"
-    content = load_json(text, what) if len(text) <= max_metadata_bytes else _load_long(text, what, max_metadata_bytes)
-    request = convert_json(content, InferRequest, "the request")
-    inline = [encode_data(tensor) for tensor in request.inputs if tensor.data is not None]
-    inputs = tuple(
-        tensor if tensor.data is None else msgspec.structs.replace(tensor, data=()) for tensor in request.inputs
-    )
-    return msgspec.structs.replace(request, inputs=inputs), inline
+def _cut_arrays(text: bytes, limit: int) -> tuple[bytes, dict[str, bytes]]:
+    """The text with `["KEY"]` in the place of each `data` that holds only numbers, and those arrays by their keys."""
+    rest, arrays, prefix = bytearray(), {}, secrets.token_hex(8)
+    copied = searched = 0
+    while len(rest) <= limit and (found := DATA_KEY.search(text, searched, copied + limit - len(rest))):
+        start = searched = found.end()
+        # Numbers hold no quote and no brace, so the array ends at the last bracket before the next of those.
+        stop = next_quote if (next_quote := text.find(b'"', start)) >= 0 else len(text)
+        stop = next_brace if (next_brace := text.find(b"}", start, stop)) >= 0 else stop
+        if stop == len(text):
+            raise InvalidRequest(f"{REQUEST} is cut short in the data that starts at byte {start}")
+        array = text[start : text.rfind(b"]", start, stop) + 1]
+        if array and (array.rfind(b"[") == 0 or array.count(b"[") == array.count(b"]")):
+            arrays[key := f"{prefix}{len(arrays)}"] = array
+            rest += b'%s["%s"]' % (text[copied:start], key.encode())
+            copied = searched = start + len(array)
+    if len(rest) + len(text) - copied > limit:
+        raise too_long("the JSON apart from the numbers of its data", limit, "max_metadata_bytes")
+    return bytes(rest) + text[copied:], arrays
 
 
-def _load_long(text: bytes, what: str, room: int) -> Any:
-    """What is not data goes back to the event loop as objects, so it has a limit of its own."""
-    too_much = too_long("the JSON apart from its data", room, "max_metadata_bytes")
-
-    def count(fields: dict[str, Any]) -> dict[str, Any]:
-        nonlocal room
-        room -= 2 + sum(len(key) + length_hint(value) for key, value in fields.items() if key != "data")
-        if room < 0:
-            raise too_much
-        return fields
-
-    if b'"data"' not in text:
-        raise too_much
-    return load_json(text, what, count)
+def _check_count(tensor: InferTensor, count: int) -> None:
+    # A shape this long is wrong, and its product would take long.
+    if len(tensor.shape) > 64 or count != math.prod(tensor.shape):
+        raise InvalidRequest(
+            f"input {quote(tensor.name)} has {count} values, which is not its shape {[*tensor.shape[:64]]}"
+        )
 
 
-def encode_data(tensor: InferTensor) -> bytes:
-    name, values = f"input {quote(tensor.name)}", list(tensor.data or ())
+def encode_inputs(inputs: Sequence[Numbers]) -> list[bytes]:
+    return [_encode_input(*numbers) for numbers in inputs]
+
+
+def _encode_input(tensor: InferTensor, given: tuple[Any, ...] | bytes) -> bytes:
+    name, values = f"input {quote(tensor.name)}", given
     if (data_type := DATA_TYPES.get(tensor.datatype)) is None:
         raise InvalidRequest(f"{name} has the datatype {quote(tensor.datatype)}; the types are {', '.join(DATA_TYPES)}")
+    if isinstance(given, bytes):
+        try:
+            values = msgspec.json.decode(given)
+        except REFUSALS:
+            values = load_leniently(given, f"the data of {name}")
     while (types := set(map(type, values))) == {list}:
-        values = list(chain.from_iterable(values))
-    # The plan checks the shape itself. One this long is wrong, and its product would take long.
-    if len(tensor.shape) > 64 or len(values) != math.prod(tensor.shape):
-        raise InvalidRequest(f"{name} has {len(values)} values, which is not its shape {[*tensor.shape[:64]]}")
+        values = tuple(chain.from_iterable(values))  # type: ignore[arg-type]
+    _check_count(tensor, len(values))
     allowed = {bool} if data_type is DataType.BOOLEAN else {int, float} if data_type.is_float else {int}
     if types - allowed:
         wrong = next(value for value in values if type(value) not in allowed)
@@ -98,8 +118,11 @@ def encode_reply(model_name: str, entries: Sequence[dict[str, Any]], data: dict[
         if entry["name"] not in data:
             return entry
         data_type = DATA_TYPES[entry["datatype"]]
-        values = np.frombuffer(data[entry["name"]], data_type.numpy)
         with np.errstate(invalid="ignore"):
-            return entry | {"data": (values.astype(float) if data_type.is_float else values).tolist()}
+            values = np.frombuffer(data[entry["name"]], data_type.numpy)
+            values = values.astype(float) if data_type.is_float else values
+        if data_type.is_float and not np.isfinite(values).all():  # msgspec would write null
+            return entry | {"data": msgspec.Raw(json.dumps(values.tolist(), separators=(",", ":")))}
+        return entry | {"data": values.tolist()}
 
-    return json.dumps({"model_name": model_name, "outputs": [*map(filled, entries)]}, separators=(",", ":")).encode()
+    return msgspec.json.encode({"model_name": model_name, "outputs": [*map(filled, entries)]})

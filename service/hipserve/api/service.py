@@ -1,11 +1,13 @@
 """The state of a running service, which the routes share."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from time import perf_counter
+from typing import Any, TypeVar
 
 from hipserve.api.access import Access
-from hipserve.api.buffers import Buffers
+from hipserve.api.buffers import Buffer, Buffers
+from hipserve.api.json_body import QUICK_JSON_BYTES
 from hipserve.api.metrics import Metrics
 from hipserve.api.models import Binding, Model
 from hipserve.api.placement import place
@@ -19,6 +21,8 @@ from hipserve.protocol import Bound
 from hipserve.runtime import find_devices
 from hipserve.settings import Settings, StartError, named
 from hipserve.worker.supervisor import Supervisor
+
+Result = TypeVar("Result")
 
 EXPIRY_SECONDS = 0.25
 
@@ -60,14 +64,16 @@ class Service:
             raise UnknownDevice(f"there is no device {quote(name)}; this service has {', '.join(self.devices)}")
         return self.devices[name]
 
-    async def model(self, owner: str, id: str, device_name: str | None = None, buffer: str | None = None) -> Model:
+    async def model(self, owner: str, id: str, device_name: str | None = None, buffer: Buffer | None = None) -> Model:
         """A binding, or a plan on the device of `buffer`, else on the one named, else on the first."""
         if "-" in id:
             return self.binding(owner, id)
         device = self.device(device_name)
-        if buffer is not None:
-            device = self.buffers.find(owner, buffer).device
-        return self.plans.cached(id, device) or (await self.plans.find(id, device))[0]
+        device = buffer.device if buffer else device
+        model = self.plans.cached(id, device) or (await self.plans.find(id, device))[0]
+        if buffer:
+            buffer.connection.raise_if_ended()  # while the plan was loaded
+        return model
 
     def binding(self, owner: str, id: str) -> Binding:
         if binding := self.bindings[owner].get(id):
@@ -82,7 +88,8 @@ class Service:
             raise InvalidRequest('a binding needs a tensor, as in {"w": {"buffer": ID, "offset": 0}}')
         if len(tensors) > (most := settings.max_binding_tensors):
             raise TooLarge(f"the binding has {len(tensors)} tensors; {named('max_binding_tensors')} allows {most}")
-        model = await self.model(owner, id, buffer=next(iter(tensors.values())).buffer)
+        first = None if "-" in id else self.buffers.find(owner, next(iter(tensors.values())).buffer)
+        model = await self.model(owner, id, buffer=first)
         if len(self.bindings[owner]) >= settings.max_bindings:
             raise TooLarge(
                 f"you have {settings.max_bindings} bindings, the limit of {named('max_bindings')}; drop some"
@@ -94,6 +101,10 @@ class Service:
             buffer = self.buffers.find(owner, bound.buffer)
             placements[position] = place(model.ports[position], buffer, bound.offset, model.device.name)
         return Binding(model, placements, self.bindings[owner])
+
+    async def convert(self, text_bytes: int, function: Callable[..., Result], *args: Any) -> Result:
+        """Decode or encode that much JSON: here if it is quick, else away from the event loop."""
+        return function(*args) if text_bytes <= QUICK_JSON_BYTES else await self.builder.planners.run(function, *args)
 
     async def _start_devices(self) -> None:
         names = list(self.settings.device)

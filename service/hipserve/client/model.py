@@ -16,14 +16,22 @@ from hipserve.client.transport import Part, Reply
 from hipserve.errors import InvalidGraph, InvalidRequest, UnknownPlan
 from hipserve.graph import Tensor
 from hipserve.graph.spelling import quote
-from hipserve.protocol import DATA_TYPES, JSON_LENGTH, BindingInfo, Bound, InferReply, PlanInfo, TensorInfo
+from hipserve.protocol import (
+    DATA_TYPES,
+    JSON_LENGTH,
+    JSON_LENGTH_HEADER,
+    BindingInfo,
+    Bound,
+    InferReply,
+    PlanInfo,
+    TensorInfo,
+)
 
 if TYPE_CHECKING:
     from hipserve.client.client import Client
 
 Key = str | int | Tensor | TensorInfo
 REBUILDS = 3  # behind a load balancer, the next request may reach another replica again
-JSON_LENGTH_HEADER = JSON_LENGTH.encode()
 encode = msgspec.json.Encoder().encode
 decode_reply = lru_cache(64)(msgspec.json.Decoder(InferReply).decode)
 layout_of_port = lru_cache(4096)(Layout.of)

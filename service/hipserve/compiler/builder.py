@@ -28,7 +28,6 @@ Result = TypeVar("Result")
 Tuner = Callable[[Trial, dict[str, Binary]], Awaitable[int]]
 
 REMEMBERED_GRAPHS = 4096
-QUICK_JSON_BYTES = 64 << 10
 
 
 class Flights(Generic[Result]):
@@ -90,10 +89,6 @@ class Builder:
             (await _digest(graph, options), target),
             lambda: self.planners.run(tasks.query_engines, graph, options, target, self.limits),
         )
-
-    async def convert(self, nbytes: int, function: Callable[..., Result], *args: Any) -> Result:
-        """Decode or encode that much JSON: here if it is quick, else away from the event loop."""
-        return function(*args) if nbytes <= QUICK_JSON_BYTES else await self.planners.run(function, *args)
 
     async def build(self, record: Record, target: Target, tuner: Tuner | None = None) -> tuple[Artifact, CacheLevel]:
         """Options that ask for benchmarking need a tuner."""

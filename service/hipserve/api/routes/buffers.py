@@ -42,7 +42,7 @@ Offset = Annotated[int, Depends(_offset)]
 @router.post("/v2/buffers", status_code=201, responses=gives(BufferInfo, 201), openapi_extra=takes(BufferRequest))
 async def create_buffer(service: TheService, exchange: TheExchange) -> Response:
     """The buffer is filled with zeros."""
-    request = await read_json(service, exchange, BufferRequest)
+    request = await read_json(exchange, BufferRequest)
     device = service.device(request.device)
     device.admit(exchange.owner)
     try:
@@ -95,7 +95,7 @@ async def read_buffer(
 @router.delete("/v2/buffers/{id}", status_code=204)
 async def free_buffer(service: TheService, exchange: TheExchange, id: str) -> Response:
     """Waits for the work in flight on the buffer."""
-    await service.buffers.free(service.buffers.find(exchange.owner, id))
+    await service.buffers.free(exchange.owner, {service.buffers.find(exchange.owner, id)})
     return Response(status_code=204)
 
 

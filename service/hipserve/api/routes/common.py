@@ -1,6 +1,7 @@
 """What the routes share. Bodies are read as raw bytes, so their Content-Type does not matter."""
 
 import re
+from time import perf_counter
 from typing import Annotated, Any
 
 import msgspec
@@ -8,12 +9,13 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from starlette.types import Receive, Scope, Send
 
 from hipserve.api.exchange import Exchange
-from hipserve.api.json_tensors import decode_body
+from hipserve.api.json_body import decode_body
+from hipserve.api.models import Model
 from hipserve.api.service import Service
 from hipserve.errors import InvalidRequest
 from hipserve.graph.spelling import quote
 from hipserve.planner import Options
-from hipserve.protocol import Failure
+from hipserve.protocol import CacheLevel, Failure
 from hipserve.worker.supervisor import Supervisor
 
 SCHEMAS: dict[str, Any] = {}
@@ -95,6 +97,14 @@ async def read_graph(exchange: Exchange) -> bytes:
     return await exchange.collect(exchange.body(), "the graph", "max_graph_bytes", exchange.length)
 
 
-async def read_json(service: Service, exchange: Exchange, kind: Any) -> Any:
-    text = await exchange.collect(exchange.body(), "the JSON", "max_metadata_bytes", exchange.length)
-    return await service.builder.convert(len(text), decode_body, text, kind)
+async def read_json(exchange: Exchange, kind: Any) -> Any:
+    return decode_body(await exchange.collect(exchange.body(), "the JSON", "max_metadata_bytes", exchange.length), kind)
+
+
+async def build(
+    service: Service, exchange: Exchange, graph: bytes, options: Options, device: Supervisor
+) -> tuple[Model, CacheLevel]:
+    began = perf_counter()
+    built = await service.plans.build(await service.builder.read(graph, options), device)
+    exchange.note_time(b"compile", perf_counter() - began)
+    return built

@@ -1,18 +1,28 @@
 """POST /v2/execute: a graph and its inputs in, its outputs out."""
 
 from collections import deque
-from time import perf_counter
+from typing import Any
 
 from fastapi import Response
 
+from hipserve.api.buffers import Reservation
 from hipserve.api.call import Call
 from hipserve.api.exchange import Exchange
 from hipserve.api.execution import Execution
-from hipserve.api.json_tensors import convert_json, load_json
+from hipserve.api.json_body import convert_json, decode_body
 from hipserve.api.models import Model
 from hipserve.api.multipart import Multipart
 from hipserve.api.reader import Reader, too_long
-from hipserve.api.routes.common import RAW, Answered, TheDevice, TheExchange, TheOptions, TheService, create_router
+from hipserve.api.routes.common import (
+    RAW,
+    Answered,
+    TheDevice,
+    TheExchange,
+    TheOptions,
+    TheService,
+    build,
+    create_router,
+)
 from hipserve.api.service import Service
 from hipserve.errors import InvalidRequest
 from hipserve.graph.spelling import quote
@@ -43,9 +53,7 @@ async def execute(service: TheService, exchange: TheExchange, device: TheDevice,
     if name != "graph":
         raise wrong_part(name)
     graph = await exchange.collect(form.part(), "the graph", "max_graph_bytes")
-    began = perf_counter()
-    model, _ = await service.plans.build(await service.builder.read(graph, options), device)
-    exchange.note_time(b"compile", perf_counter() - began)
+    model, _ = await build(service, exchange, graph, options, device)
 
     if early is not None:
         inputs = Reader.of(early.popleft() for _ in range(len(early)))
@@ -56,7 +64,7 @@ async def execute(service: TheService, exchange: TheExchange, device: TheDevice,
     request = InferRequest(
         await read_header(service, exchange, inputs), outputs_of(model), InferParameters(binary_data_output=True)
     )
-    call = Call.of(model, request, exchange.owner, service.buffers)
+    call = Call.of(model, request, Reservation(service.buffers, exchange.owner))
     async with Execution(service, exchange, model, call) as execution:
         await execution.receive(inputs)
         if (name := await form.next_part()) is not None:
@@ -86,13 +94,13 @@ async def read_header(service: Service, exchange: Exchange, inputs: Reader) -> t
     if length > (most := service.settings.max_metadata_bytes):
         raise too_long("the safetensors header", most, "max_metadata_bytes")
     exchange.hold(length)
-    return await service.builder.convert(length, decode_header, await inputs.read(length))
+    return decode_header(await inputs.read(length))
 
 
 def decode_header(text: bytes) -> tuple[InferTensor, ...]:
     what = "the safetensors header of `inputs`"
-    if isinstance(header := load_json(text, what), dict):
-        header.pop(METADATA, None)
+    header = decode_body(text, dict[str, Any], what)
+    header.pop(METADATA, None)
     entries: dict[str, Entry] = convert_json(header, dict[str, Entry], what)
     tensors, position = [], 0
     for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):

@@ -1,7 +1,5 @@
 """Plans, their bindings, and the engines that make them."""
 
-from time import perf_counter
-
 from fastapi import Response
 
 from hipserve.api.routes.common import (
@@ -11,6 +9,7 @@ from hipserve.api.routes.common import (
     TheOptions,
     TheService,
     answer,
+    build,
     create_router,
     gives,
     read_graph,
@@ -26,9 +25,7 @@ router = create_router("plans")
 @router.post("/v2/plans", status_code=201, responses=gives(PlanInfo, 201, 200), openapi_extra=GRAPH)
 async def build_plan(service: TheService, exchange: TheExchange, device: TheDevice, options: TheOptions) -> Response:
     """201 with the plan of a graph, or 200 if a cache had it."""
-    graph, began = await read_graph(exchange), perf_counter()
-    model, level = await service.plans.build(await service.builder.read(graph, options), device)
-    exchange.note_time(b"compile", perf_counter() - began)
+    model, level = await build(service, exchange, await read_graph(exchange), options, device)
     return answer(model.artifact.describe(device.name, level), 201 if level == "miss" else 200)
 
 
@@ -59,7 +56,7 @@ async def drop_plan(service: TheService, exchange: TheExchange, id: str) -> Resp
 )
 async def bind_plan(service: TheService, exchange: TheExchange, id: str) -> Response:
     """A model of the tensors left unbound. It ends with any of its buffers."""
-    binding = await service.bind(exchange.owner, id, await read_json(service, exchange, dict[str, Bound]))
+    binding = await service.bind(exchange.owner, id, await read_json(exchange, dict[str, Bound]))
     return answer(BindingInfo(binding.id, *binding.describe_unbound()), 201)
 
 

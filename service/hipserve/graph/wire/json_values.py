@@ -18,14 +18,16 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_STEPS = bytes(1 if byte in b"[{" else 255 if byte in b"]}" else 0 for byte in range(256))
 _CONTAINER_BYTES, _VALUE_BYTES = 32, 8
 _CHUNK = 2**16
+_LONG_BYTES = 2**23  # under this, the parser is quick to say where the mistake is
 
 
 def parse(data: bytes, limits: GraphLimits) -> Any:
     try:
-        text = data.decode(json.detect_encoding(data))
-        if len(text) > MAX_NESTING:
-            _measure(text.encode(), limits)
-        return json.loads(text)
+        if (encoding := json.detect_encoding(data)) != "utf-8":
+            data = data.decode(encoding).encode()
+        if len(data) > MAX_NESTING:
+            _measure(data, limits)
+        return json.loads(data.decode())
     except UnicodeError as error:
         raise InvalidGraph(f"the JSON is not valid Unicode ({error}); save it as UTF-8") from None
     except ValueError as error:
@@ -48,6 +50,8 @@ def _measure(text: bytes, limits: GraphLimits) -> None:
         size += int(containers * _CONTAINER_BYTES + values * _VALUE_BYTES)
         limits.enforce("max_graph_bytes", size, "the graph decodes to at least {} bytes")
         depth, in_string = depths[-1], quoted[-1]
+    if depth > 0 and len(text) > _LONG_BYTES:
+        raise InvalidGraph(f"the JSON is malformed or cut short: {depth} of its brackets are never closed")
 
 
 def typed(name: str, kind: str, value: Any) -> Any:
