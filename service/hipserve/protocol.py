@@ -146,24 +146,24 @@ class BufferInfo(Struct, frozen=True, omit_defaults=True):
     path: str | None = None
 
 
-class KnobInfo(Struct, frozen=True):
+class Knob(Struct, frozen=True):
     name: str
     description: str
     default: int
-    minimum: int
-    maximum: int
+    minimum: int = 0
+    maximum: int = 1
 
 
 class EngineInfo(Struct, frozen=True):
     name: str
     id: str
-    knobs: tuple[KnobInfo, ...]
+    knobs: tuple[Knob, ...]
 
 
 class EngineAnswer(EngineInfo, frozen=True):
     applicable: bool
     reason: str | None
-    workspace_bytes: int | None
+    workspace_bytes: int
 
 
 class DeviceInfo(Struct, frozen=True):

@@ -10,6 +10,7 @@ import safetensors.numpy
 
 import hipserve
 from hipserve import verify
+from hipserve.engines.contract import ALLOW_TF32
 from tests.service.support import (
     CONVOLVED,
     DEVICE,
@@ -27,6 +28,7 @@ from tests.service.support import (
 
 def test_every_engine_that_takes_the_convolution_gets_it_right(client, device_name):
     answers = client.query(convolution(), device=device_name)
+    assert all(ALLOW_TF32 in answer.knobs for answer in answers if answer.name == "TRITON_CONV")  # the declared one
     assert [answer.name for answer in answers] == [engine.name for engine in client.engines()]
     assert all(answer.applicable or answer.reason for answer in answers)
     takers = [answer for answer in answers if answer.applicable]

@@ -19,7 +19,7 @@ from hipserve.graph import Graph, GraphLimits
 from hipserve.logs import log
 from hipserve.planner import Options, Plan
 from hipserve.planner.plan import Trial
-from hipserve.protocol import EngineInfo, KnobInfo
+from hipserve.protocol import EngineInfo
 from hipserve.target import Binary, Target
 
 RECORD_KEY = {"format": "1"}
@@ -90,10 +90,7 @@ def list_engines() -> list[EngineInfo]:
     manager = EngineManager.default()
     for name, reason in manager.failures.items():
         log("engine plugin not loaded", logging.ERROR, plugin=name, reason=reason)
-    return [
-        EngineInfo(engine.name, f"{engine.id:#018x}", tuple(KnobInfo(**vars(knob)) for knob in engine.knobs))
-        for engine in manager.engines
-    ]
+    return [planner.describe_engine(engine) for engine in manager.engines]
 
 
 def query_engines(graph: bytes, options: Options, target: Target, limits: GraphLimits) -> bytes:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import msgspec
 
 from hipserve.graph import DataType, Node
+from hipserve.protocol import Knob
 
 if TYPE_CHECKING:
     from hipserve.engines.dataflow import Dataflow
@@ -93,15 +94,6 @@ class Launch:
 @dataclass(frozen=True)
 class Declined:
     reason: str
-
-
-@dataclass(frozen=True)
-class Knob:
-    name: str
-    description: str
-    default: int
-    minimum: int = 0
-    maximum: int = 1
 
 
 BENCHMARKING = Knob("global.benchmarking", "Time each step's candidates on the device and keep the fastest.", 0)

@@ -3,6 +3,6 @@
 from hipserve.planner.draft import Draft, draft
 from hipserve.planner.options import Options, normalize, plan_id
 from hipserve.planner.plan import Plan
-from hipserve.planner.query import Applicability, query
+from hipserve.planner.query import describe_engine, query
 
-__all__ = ["Applicability", "Draft", "Options", "Plan", "draft", "normalize", "plan_id", "query"]
+__all__ = ["Draft", "Options", "Plan", "describe_engine", "draft", "normalize", "plan_id", "query"]
