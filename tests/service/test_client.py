@@ -110,6 +110,15 @@ def test_submitted_requests_are_in_flight_together_and_writes_keep_their_order(s
     assert [future.result()["new"][0] for future in reads] == list(range(1, 21))
 
 
+def test_a_cancelled_write_leaves_the_others_in_order(server, client):
+    plan, weights, one = client.build(update(4)), client.empty(random(4)), np.ones(4, np.float32)
+    with server.paused():
+        writes = [plan.submit({"w": weights, "step": one}, out={"new": weights}) for _ in range(300)]
+        assert writes[-1].cancel() and writes[100].cancel()
+        read = plan.submit({"w": weights, "step": 0 * one})
+    assert read.result()["new"][0] == 298
+
+
 def test_a_broken_connection_resends_only_what_is_safe(server, client):
     """Through a relay that passes a request on, and may hang up in place of the reply."""
     hang_ups = []

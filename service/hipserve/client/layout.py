@@ -10,6 +10,7 @@ import numpy as np
 from hipserve.errors import InvalidGraph, InvalidRequest
 from hipserve.graph import DataType, Tensor, row_major
 from hipserve.protocol import DATA_TYPES, TensorInfo
+from hipserve_kernels.numpy.memory import pack, span, strided, unpack
 
 
 def as_array(value: Any) -> np.ndarray:
@@ -67,7 +68,7 @@ class Layout(NamedTuple):
 
     @property
     def span(self) -> int:
-        return 1 + sum((extent - 1) * stride for extent, stride in zip(self.dims, self.strides, strict=True))
+        return span(self.dims, self.strides)
 
     @property
     def nbytes(self) -> int:
@@ -85,8 +86,9 @@ class Layout(NamedTuple):
             array = memory
         if bits >= 8:
             return raw_bytes(array)
-        digits = np.unpackbits(array.reshape(-1, 1).view(np.uint8), axis=1, count=bits, bitorder="little")
-        return raw_bytes(np.packbits(digits, bitorder="little"))
+        packed = np.empty(self.nbytes, np.uint8)
+        pack(array.ravel().view(np.uint8), bits, packed)
+        return packed.data
 
     def from_memory(self, memory: memoryview) -> np.ndarray:
         """A view, unless the type has under 8 bits."""
@@ -94,13 +96,9 @@ class Layout(NamedTuple):
 
     def _unpack(self, memory: memoryview) -> np.ndarray:
         flat, bits = np.frombuffer(memory, np.uint8), self.data_type.bits
-        if bits < 8:
-            digits = np.unpackbits(flat, count=self.span * bits, bitorder="little").reshape(-1, bits)
-            flat = np.packbits(digits, axis=1, bitorder="little")
-        return flat
+        return (unpack(flat, bits) if bits < 8 else flat).view(self.data_type.numpy)
 
     def _view(self, memory: np.ndarray) -> np.ndarray:
         if self.ragged:
             raise InvalidRequest("the layout of a ragged tensor depends on its offsets; use the buffer's bytes")
-        dtype = self.data_type.numpy
-        return np.ndarray(self.dims, dtype, memory.view(np.uint8), 0, [step * dtype.itemsize for step in self.strides])
+        return strided(memory, self.dims, self.strides)

@@ -34,7 +34,6 @@ Key = str | int | Tensor | TensorInfo
 REBUILDS = 3  # behind a load balancer, the next request may reach another replica again
 encode = msgspec.json.Encoder().encode
 decode_reply = lru_cache(64)(msgspec.json.Decoder(InferReply).decode)
-layout_of_port = lru_cache(4096)(Layout.of)
 
 
 def spelled(key: Key) -> str:
@@ -66,6 +65,7 @@ class Model:
         self._client, self.device, self._writes = client, device, writes
         self.id, self.inputs, self.outputs = info.id, info.inputs, info.outputs
         self._parameters: dict[str, Any] = {"binary_data_output": True}
+        self._layouts: dict[str, Layout] = {}
         ports = self.inputs + self.outputs
         self._ports = {port.name: port for port in ports} | {f"uid:{port.uid}": port for port in ports}
 
@@ -155,10 +155,13 @@ class Model:
             "parameters": {"binary_data_size": array.nbytes},
         }
 
+    def _layout(self, name: str) -> Layout:
+        return self._layouts.get(name) or self._layouts.setdefault(name, Layout.of(self._ports[name]))
+
     def _region(self, name: str, buffer: Buffer) -> dict[str, Any]:
         if not isinstance(buffer, Buffer):
             raise InvalidRequest(f"tensor {quote(name)} needs a Buffer from upload() or empty(), not {type(buffer)}")
-        if buffer.layout and buffer.layout != (layout := layout_of_port(self._ports[name])):
+        if buffer.layout and buffer.layout != (layout := self._layout(name)):
             raise InvalidRequest(
                 f"tensor {quote(name)} is {layout}, but its buffer holds {buffer.layout}; make it with like=that tensor"
             )

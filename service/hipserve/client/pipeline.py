@@ -1,8 +1,10 @@
 """Requests in the background, with the results that they would have one after another."""
 
 import threading
+from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from itertools import takewhile
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
@@ -16,19 +18,25 @@ class Pipeline:
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(DEPTH, "hipserve-request")
         self._lock = threading.Lock()
-        self._pending: dict[Future[Any], bool] = {}  # whether each writes
+        self._pending: OrderedDict[Future[Any], bool] = OrderedDict()  # whether each writes
 
     def submit(self, request: Callable[[], Result], writes: bool) -> Future[Result]:
         def run() -> Result:
-            wait(earlier)
+            # Requests start in order, so fewer than DEPTH earlier ones are pending by now, however long the queue.
+            with self._lock:
+                earlier = list(takewhile(lambda pending: pending[0] is not future, self._pending.items()))
+            wait([other for other, wrote in earlier if writes or wrote])
             return request()
 
         with self._lock:
-            self._pending = {future: wrote for future, wrote in self._pending.items() if not future.done()}
-            earlier = [future for future, wrote in self._pending.items() if writes or wrote]
             future = self._threads.submit(run)
             self._pending[future] = writes
+        future.add_done_callback(self._forget)
         return future
+
+    def _forget(self, future: Future[Any]) -> None:
+        with self._lock:
+            del self._pending[future]
 
     def close(self) -> None:
         self._threads.shutdown()
