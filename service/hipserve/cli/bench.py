@@ -50,10 +50,10 @@ def bench(
     with connect(url, device) as (client, device):
         peak = bandwidth(client, device)
         for path, graph in progress([*graphs.items()], "timing"):
-            inputs = random_inputs(graph)
-            for name in engines_for(client, graph, device, engine, knobs):
+            inputs, posted = random_inputs(graph), graph.serialize()
+            for name in engines_for(client, posted, device, engine, knobs):
                 with about(path):
-                    plan = client.build(graph, device=device, engine=name, knobs=knobs)
+                    plan = client.build(posted, device=device, engine=name, knobs=knobs)
                     seconds = latency(client, plan, inputs, repeats)
                 rate = sum(step.bytes_moved for step in plan.steps) / seconds
                 row = {"graph": str(path), "engine": name or "default", "steps": len(plan.steps)}

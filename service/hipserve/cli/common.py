@@ -66,7 +66,7 @@ def connect(url: str | None, device: str | None) -> Iterator[tuple["Client", str
 
 
 def engines_for(
-    client: "Client", graph: "Graph", device: str | None, only: str | None, knobs: Mapping[str, int]
+    client: "Client", graph: bytes, device: str | None, only: str | None, knobs: Mapping[str, int]
 ) -> list[str | None]:
     """The default plan, as None, and each engine that takes the whole graph; or just `only`, if that does."""
     answers = client.query(graph, device=device, engine=only, knobs=knobs)

@@ -60,12 +60,13 @@ def check(
     """A row for each way to run the graph. `error` is a multiple of the tolerance, so up to 1 passes."""
     from hipserve import verify
 
-    engines = engines_for(client, graph, device, only, knobs)
+    posted = graph.serialize()
+    engines = engines_for(client, posted, device, only, knobs)
     inputs = verify.random_inputs(graph, seed)
     expected = verify.reference(graph, inputs) if engines else {}
     for engine in engines:
         try:
-            actual = client.build(graph, device=device, engine=engine, knobs=knobs).execute(inputs)
+            actual = client.build(posted, device=device, engine=engine, knobs=knobs).execute(inputs)
         except HipserveError as failure:
             result, error, detail = failure.code, None, str(failure)
         else:

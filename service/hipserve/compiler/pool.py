@@ -1,6 +1,7 @@
 """Processes that run functions for the front process. One that crashes or overruns costs only the call it had."""
 
 import asyncio
+import gc
 import logging
 import pickle
 import resource
@@ -123,6 +124,7 @@ def main() -> NoReturn:
     memory_bytes = pickle.loads(channel.receive())
     resource.setrlimit(resource.RLIMIT_DATA, (memory_bytes, memory_bytes))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    gc.set_threshold(50_000)  # a graph is many objects and little garbage
     while True:
         channel.send(pickle.dumps(attempt(channel.receive(), memory_bytes)))
 

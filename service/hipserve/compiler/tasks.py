@@ -5,7 +5,7 @@ import logging
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import msgspec
@@ -93,13 +93,19 @@ def list_engines() -> list[EngineInfo]:
     return [planner.describe_engine(engine) for engine in manager.engines]
 
 
+@lru_cache(1)
+def decode_graph(graph: bytes, limits: GraphLimits) -> Graph:
+    """A pool reuses its latest process, so the task that plans a graph mostly finds it here."""
+    return Graph.deserialize(graph, limits)
+
+
 def query_engines(graph: bytes, options: Options, target: Target, limits: GraphLimits) -> bytes:
-    return msgspec.json.encode(planner.query(Graph.deserialize(graph, limits), target, options))
+    return msgspec.json.encode(planner.query(decode_graph(graph, limits), target, options))
 
 
 def read_graph(graph: bytes, options: Options, limits: GraphLimits) -> tuple[str, Options]:
     options = planner.normalize(options)
-    return planner.plan_id(Graph.deserialize(graph, limits), options), options
+    return planner.plan_id(decode_graph(graph, limits), options), options
 
 
 def find_record(disk: DiskCache, id: str) -> Record | None:
@@ -125,7 +131,7 @@ def find_plan(store: Store, record: Record) -> Artifact | None:
 def plan_graph(store: Store, record: Record, limits: GraphLimits, choices: dict[str, int]) -> Drafted:
     for key, choice in choices.items():
         store.put("tuning", key, b"%d" % choice, replace=False)
-    graph = Graph.deserialize(record.graph, limits)
+    graph = decode_graph(record.graph, limits)
     draft = planner.draft(graph, store.target, record.options, Choices(store, choices))
     binaries, missing = {}, {}
     for digest, source in draft.sources.items():
