@@ -89,6 +89,31 @@ def gpt2(dropout=0.0, length=8, **sizes):
     return Task(GPT2LMHeadModel(config).train(), padded_text(length, config.vocab_size), own_loss)
 
 
+def llama():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 40}
+    config = LlamaConfig(**sizes, num_attention_heads=4, num_key_value_heads=2)
+    return Task(LlamaForCausalLM(config), padded_text(8, config.vocab_size), own_loss)
+
+
+class UNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.down = nn.Sequential(nn.Conv2d(3, 8, 3, 2, 1), nn.GroupNorm(2, 8), nn.Hardswish())
+        self.gate = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Conv2d(8, 8, 1), nn.Hardsigmoid())
+        self.up, self.head = nn.ConvTranspose2d(8, 4, 2, 2), nn.Conv2d(12, 5, 1)
+
+    def forward(self, x):
+        x = self.down(x)
+        enlarged = nn.functional.interpolate(x * self.gate(x), scale_factor=2, mode="bilinear")
+        return self.head(torch.cat([self.up(x), enlarged], 1))
+
+
+def unet():
+    return Task(UNet(), lambda size: (torch.randn(size, 3, 6, 6), torch.randint(5, (size, 6, 6))))
+
+
 class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()

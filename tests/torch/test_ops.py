@@ -49,6 +49,9 @@ CASES = {
     "curves": (lambda x: x.sin() + (x * 50).cos() + (x / 4).tan() + x.erf() + x.exp() + x.expm1() + x.sigmoid(), ROWS),
     "roots": (lambda x: (y := x.abs()).sqrt() + y.rsqrt() + y.log() + y.log1p() + y.reciprocal() + y**1.7, ROWS),
     "powers": (lambda x: x**2 + x**3 + x**-2 + x**0 + x**5 + 2**x + x.abs() ** -0.5, ROWS),
+    "tensor-powers": (lambda x, y: x.abs() ** y + x.detach() ** labels(y, 4) + x.exp2(), ROWS, ROWS),
+    "other-curves": (lambda x: x.sinh() + x.cosh() + x.abs().log2() + x.abs().log10(), ROWS),
+    "rounding": (lambda x: x.round(decimals=1) + (x * 3).trunc() + x.frac() + ((labels(x, 9) - 4) / 2).round(), ROWS),
     "steps": (lambda x: x.floor() + x.ceil() + x.sign() + x.isnan() + x.clamp(-0.5, 0.7) + x.clamp(min=0), ROWS),
     "activations": (lambda x: F.gelu(x) + F.gelu(x, approximate="tanh") + F.silu(x) + F.relu6(x * 5) + x.tanh(), ROWS),
     "more-activations": (lambda x: F.elu(x) + F.softplus(x) + F.leaky_relu(x) + F.hardswish(x) + F.mish(x), ROWS),
@@ -61,6 +64,7 @@ CASES = {
         lambda x: x.max() + x.min(0).values + x.argmax(0) + x.argmin() + (x > 1).any(0) + (x > -1).all(),
         ROWS,
     ),
+    "top": (lambda x: x.topk(3).values * x.topk(3).indices + labels(x, 3).topk(3, largest=False).values, ROWS),
     "norms": (lambda x: F.normalize(x) + x.norm(1) + x.norm(3, 0) + x.norm(math.inf), ROWS),
     "running-sum": (lambda x: x.cumsum(1) + (x > 0).cumsum(0), ROWS),
     "axis-of-one": (lambda x: x.sum(1) + x.norm(dim=1) + x.softmax(1)[:, 0] + x.sum().sum(), (4, 1)),
@@ -74,10 +78,27 @@ CASES = {
         ROWS,
     ),
     "padding": (lambda x: F.pad(F.pad(x, (1, -2, 0, 3), value=2), (2, 1, 1, 0), "reflect"), IMAGE),
+    "replication": (lambda x: F.pad(x, (3, -1, 0, 2), "replicate"), IMAGE),
     "writes": (write_through_views, ROWS),
     "lookups": (lambda x: x.gather(1, labels(x)[:3, :2]).sum() + x.index_select(0, labels(x[0], 4)), ROWS),
     "indexing": (lambda x: x[:, labels(x[0, 0], 4) - 2].sum() + x[[0, 1], :, labels(x[:, 0, 0, 0], 7)], IMAGE),
     "embedding": (lambda x: F.embedding(labels(x, 4), x, padding_idx=1), ROWS),
+    "bags": (
+        lambda x: (
+            F.embedding_bag(labels(x[:3], 4), x, padding_idx=-1)
+            + F.embedding_bag(labels(x[0], 4), x, torch.tensor([0, 2, 2]), mode="mean")
+            + F.embedding_bag(
+                labels(x[1], 4),
+                x,
+                torch.tensor([0, 1, 4, 6]),
+                mode="sum",
+                per_sample_weights=x[2],
+                include_last_offset=True,
+            )
+        ),
+        ROWS,
+    ),
+    "fills": (lambda x: x.index_fill(1, labels(x[0, :3]), 2) + x.index_put((labels(x[0], 4),), x.new_ones(())), ROWS),
     "one-hot": (
         lambda x: x * torch.zeros_like(x).scatter_(1, labels(x[:, :1]), 1.0) + F.one_hot(labels(x[:, 0]), 6),
         ROWS,
@@ -86,6 +107,15 @@ CASES = {
         lambda x: F.cross_entropy(x, labels(x[:, 0]), x[0].detach().abs(), ignore_index=2, label_smoothing=0.1),
         ROWS,
     ),
+    "unweighted-cross-entropy": (
+        lambda x: (
+            F.cross_entropy(x, labels(x[:, 0], 3), ignore_index=2, label_smoothing=0.1)
+            + F.cross_entropy(x * 300, labels(x[:, 1]), reduction="sum")
+            + F.cross_entropy(x, x.softmax(0))
+        ),
+        ROWS,
+    ),
+    "distributions": (lambda x, y: torch.distributions.Normal(x, y.exp()).log_prob(y), ROWS, ROWS),
     "pixel-loss": (lambda x: F.cross_entropy(x, labels(x[:, 0], 4), reduction="none"), IMAGE),
     "losses": (
         lambda x, y: (
@@ -123,6 +153,15 @@ CASES = {
         ),
         IMAGE,
     ),
+    "other-ranks": (
+        lambda x: (
+            F.interpolate(x[0], scale_factor=2.3, mode="linear").sum()
+            + F.interpolate(x[0], scale_factor=0.6).sum()
+            + F.interpolate(x[None], scale_factor=(1, 1.7, 0.5), mode="trilinear")
+        ),
+        IMAGE,
+    ),
+    "antialiased": (lambda x: F.interpolate(x, (2, 9), mode="bicubic", antialias=True), IMAGE),
     "pixel-shuffle": (lambda x: F.pixel_shuffle(x, 2), IMAGE),
     "batch-norm": (
         lambda x, w: F.batch_norm(x, None, None, training=True) * F.batch_norm(x, w.detach(), w.detach().abs(), w, w),
@@ -137,6 +176,7 @@ CASES = {
     "weight-norm": (lambda v, g: torch._weight_norm(v, g), ROWS, (4, 1)),
     "rms-norm": (lambda x: F.rms_norm(x * 1e-8, (7, 6)), IMAGE),
     "group-norms": (lambda x, w: F.group_norm(x, 2, w, w) * F.instance_norm(x, weight=w), IMAGE, (4,)),
+    "tracked-norm": (lambda x: F.instance_norm(x, x.new_zeros(4), x.new_ones(4)), IMAGE),
     "attention": (lambda q, k: attend(q, k, k, is_causal=True, scale=0.25, enable_gqa=True), HEADS, (2, 2, 6, 3)),
     "attention-bias": (lambda q, bias: attend(q, q, q, attn_mask=bias.expand(2, 4, 5, 5)), HEADS, (4, 1, 5)),
     "attention-padded": (lambda q: attend(q, q, q, attn_mask=PAST & padding(q)), HEADS),
@@ -149,6 +189,7 @@ CASES = {
 
 LAYERS = {
     "lstm": (lambda: nn.LSTM(3, 4, 2, batch_first=True), lambda layer, x: layer(x)[0]),
+    "projected": (lambda: nn.LSTM(3, 4, bias=False, bidirectional=True, proj_size=2), lambda layer, x: layer(x)[1][0]),
     "gru": (lambda: nn.GRU(3, 4, bidirectional=True), lambda layer, x: layer(x)[0]),
     "cross-attention": (lambda: nn.MultiheadAttention(3, 1), lambda layer, x: layer(x[:1], x, x, x[..., 0].t() > 2)[0]),
     "decoder": (
@@ -159,8 +200,9 @@ LAYERS = {
 
 
 def with_gradients(function, tensors):
+    """The incoming gradient depends on the data, or PyTorch itself would evaluate a linear op's gradient."""
     result = function(*tensors)
-    weights = torch.arange(result.numel(), dtype=result.dtype).sin().view(result.shape)
+    weights = (torch.arange(result.numel(), dtype=result.dtype) + tensors[0].detach().mean()).sin().view(result.shape)
     return [result, *torch.autograd.grad((result * weights).sum(), tensors)]
 
 
@@ -247,3 +289,22 @@ def test_dead_repeated_and_constant_work_leaves_no_node():
 
     graph, _ = lowered(function, [torch.randn(ROWS)])
     assert [node.op for node in graph.nodes] == ["exp", "mul", "add"]
+
+
+def test_writes_into_a_constant_leave_no_node():
+    def function(tensors):
+        mask = torch.zeros(ROWS)
+        mask[1:3, ::2], mask[0] = 1, 2
+        return [tensors[0] * mask]
+
+    graph, (result,) = lowered(function, [x := torch.randn(ROWS)])
+    assert [node.op for node in graph.nodes] == ["mul"]
+    torch.testing.assert_close(result.float(), function([x])[0])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("mode, size", [("nearest", 82), ("nearest-exact", 41), ("linear", 1000)])
+def test_a_long_axis_is_resized_as_pytorch_rounds_it(dtype, mode, size):
+    x = torch.randn(1, 1, 30_002, dtype=dtype)
+    _, (result,) = lowered(lambda tensors: [F.interpolate(*tensors, size, mode=mode)], [x])
+    torch.testing.assert_close(result.to(dtype), F.interpolate(x, size, mode=mode))

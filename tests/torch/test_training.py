@@ -60,6 +60,20 @@ def test_clipping_and_accumulation(client, options):
     assert_follows(client, task, sgd, batches_of(task, 9, 8), **options)
 
 
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16])
+@pytest.mark.parametrize("make", [models.llama, models.unet])
+def test_other_families_follow_pytorch(client, make, autocast):
+    task = make()
+    assert_follows(client, task, sgd, batches_of(task, 3), autocast=autocast)
+
+
+def test_an_encoder_that_pytorch_would_run_as_one_op_is_compiled(client):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1).eval()
+    x, padding = torch.randn(2, 3, 8), torch.tensor([[False, False, True], [False, False, False]])
+    result = hipserve.torch.compile(client, model)(x, src_key_padding_mask=padding)
+    torch.testing.assert_close(result, model(x, src_key_padding_mask=padding))
+
+
 def test_a_recurrent_model_is_unrolled(client):
     task = models.recurrent()
     (plan,) = assert_follows(client, task, sgd, batches_of(task, 3)).plans

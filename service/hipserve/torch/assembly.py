@@ -92,7 +92,8 @@ class Assembly:
         for node in self.graph.nodes:
             for field in node.output_fields:
                 tensor = getattr(node, field.name)
-                if field.optional and tensor and tensor.virtual and tensor not in read:
+                is_needless = field.optional and not field.name.startswith("next_running")  # those come as a set
+                if is_needless and tensor and tensor.virtual and tensor not in read:
                     setattr(node, field.name, None)
                     node.refresh()
         used = read.union(*(node.outputs for node in self.graph.nodes))

@@ -124,6 +124,9 @@ def view(x: Value, dims: Sequence[int], strides: Sequence[int], offset: int = 0)
     x = reshaped_from(x) or x
     if dims == x.dims and not offset and _in_order(dims, strides):
         return x
+    repeats = any(extent > 1 and not stride for extent, stride in zip(dims, strides, strict=True))
+    if (source := unwidened(x)) is not x and not repeats:
+        return cast(view(source, dims, strides, offset), x.dtype)
     if isinstance(x, Constant):
         if x.varying.size == 1:
             return constant(x.varying.data.reshape(()).expand(dims))
@@ -192,7 +195,7 @@ def pointwise(mode: str, *operands: Operand, dtype: torch.dtype | None = None, *
         common = torch.int64
     dtype = torch.bool if mode.startswith(("CMP_", "LOGICAL_")) else dtype or common
     number_type = common if common.is_floating_point or common is torch.bool else torch.int64
-    inputs = [compact(each) if isinstance(each, Value) else full((), each, number_type) for each in operands]
+    inputs = [unwidened(compact(each)) if isinstance(each, Value) else full((), each, number_type) for each in operands]
     dims = broadcast(*(tensor.dims for tensor in tensors))
     if mode in _NEUTRAL and _is_number(inputs[1], _NEUTRAL[mode]):
         return expand(cast(inputs[0], dtype), dims)
@@ -215,6 +218,8 @@ def where(condition: Value, yes: Operand, no: Operand, dtype: torch.dtype | None
 def cast(x: Value, dtype: torch.dtype) -> Value:
     if x.dtype is dtype:
         return x
+    if unwidened(x).dtype is dtype:
+        return unwidened(x)
     if isinstance(x, Constant):
         return constant(x.varying.data.to(dtype).expand(x.dims))
     if isinstance(x, Input) and x.shadow and x.shadow.dtype is dtype:
@@ -230,6 +235,12 @@ def uncast(x: Value) -> Value:
     return fields["in_0"] if fields else x
 
 
+def unwidened(x: Value) -> Value:
+    """The 16-bit tensor of which x is a float32 copy, or x. Nodes read that one, so that the copy is never stored."""
+    source = uncast(x)
+    return source if x.dtype is torch.float32 and wide(source.dtype) is x.dtype else x
+
+
 def replacing(old: Value, new: Value) -> Value:
     """`new`, as an element-wise function of `old`: the service then writes it over `old` in place."""
     return where(full((), True, torch.bool), new, old, old.dtype)
@@ -241,7 +252,7 @@ def reduce(mode: str, x: Value, axes: Iterable[int], dtype: torch.dtype | None =
     dims, dtype = tuple(1 if axis in reduced else n for axis, n in enumerate(x.dims)), dtype or wide(x.dtype)
     if dims == x.dims:
         return pointwise("ABS", x, dtype=dtype) if mode.startswith("NORM") else cast(x, dtype)
-    return node(Reduction, {"y": (dims, dtype)}, x=x, mode=mode)[0]
+    return node(Reduction, {"y": (dims, dtype)}, x=unwidened(x), mode=mode)[0]
 
 
 def concat(parts: Sequence[Value], axis: int) -> Value:

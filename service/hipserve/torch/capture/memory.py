@@ -8,7 +8,7 @@ import torch
 from hipserve.graph import row_major
 from hipserve.torch.lowering import Refusal
 from hipserve.torch.lowering.indexing import assign
-from hipserve.torch.values import Dims, Value, constant, paste, permute, reshape, view
+from hipserve.torch.values import Constant, Dims, Value, constant, paste, permute, reshape, view
 
 
 def axis_order(strides: Sequence[int]) -> list[int]:
@@ -58,6 +58,10 @@ class Memory:
 def _patched(whole: Value, part: torch.Tensor, value: Value) -> Value:
     """A slice is pasted in. Anything else goes through a table of positions."""
     offset, strides = int(part.storage_offset()), row_major(whole.dims)
+    if isinstance(whole, Constant) and isinstance(value, Constant):
+        data = whole.data.clone(memory_format=torch.contiguous_format)
+        data.as_strided(value.dims, part.stride(), offset).copy_(value.data)
+        return constant(data)
     corner = [offset // stride % extent for extent, stride in zip(whole.dims, strides, strict=True)]
     extents = {stride: extent for extent, stride in zip(value.dims, part.stride(), strict=True) if extent > 1}
     box = [extents.pop(stride, 1) if extent > 1 else 1 for extent, stride in zip(whole.dims, strides, strict=True)]

@@ -33,6 +33,24 @@ def _host_randomness() -> bytes:
     return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
+@contextmanager
+def _plain_ops() -> Iterator[None]:
+    """Turns off what would make a recurrent layer or an encoder one opaque op, and distributions' checks of data."""
+    mkldnn, mha, distribution = torch.backends.mkldnn, torch.backends.mha, torch.distributions.Distribution
+
+    def switch(*states: Any) -> None:
+        mkldnn.enabled = states[0]
+        mha.set_fastpath_enabled(states[1])
+        distribution.set_default_validate_args(states[2])
+
+    before = mkldnn.enabled, mha.get_fastpath_enabled(), distribution._validate_args
+    switch(False, False, False)
+    try:
+        yield
+    finally:
+        switch(*before)
+
+
 class Capture:
     """`weights` has a fake tensor for each parameter and buffer, whose value starts as the input of its name."""
 
@@ -66,13 +84,9 @@ class Capture:
         return {name: value for name, value in values.items() if value is not self._inputs[name]}
 
     def _traced(self, function: Callable[[], Any]) -> Any:
-        before, had_onednn = _host_randomness(), torch.backends.mkldnn.enabled
-        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]  # or a recurrent layer would be one opaque op
-        try:
-            with Substitutes(), self.tracer:
-                result = function()
-        finally:
-            torch.backends.mkldnn.enabled = had_onednn
+        before = _host_randomness()
+        with _plain_ops(), Substitutes(), self.tracer:
+            result = function()
         if _host_randomness() != before:
             warnings.warn("a plan repeats what its capture drew from `random` or NumPy; use torch.rand", stacklevel=1)
         return result

@@ -4,12 +4,15 @@ import inspect
 import math
 import types
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
+from torch._decomp import decomposition_table
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from hipserve.errors import UnsupportedGraph
 from hipserve.torch.values import wide
 
 Tensor = torch.Tensor
@@ -57,9 +60,71 @@ def rms_norm(input: Tensor, normalized_shape: Any, weight: Tensor | None = None,
     return torch.ops.hipserve.rms_norm(rows, scale.reshape(1, -1), eps)[0].view(input.shape)
 
 
+def instance_norm(input: Tensor, *, weight: Tensor | None, bias: Tensor | None, eps: float, **others: Any) -> Tensor:
+    """PyTorch merges the batch with the channels, which transposes an image that lies channels last."""
+    if others["running_mean"] is None and others["use_input_stats"]:
+        return functional.group_norm(input, input.shape[1], weight, bias, eps)
+    return _entered(functional.instance_norm)(input, weight=weight, bias=bias, eps=eps, **others)
+
+
 def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     """The gradient of PyTorch's fused op has no decomposition."""
     return v * (g / torch.norm_except_dim(v, 2, dim))
+
+
+def cross_entropy(
+    input: Tensor, target: Tensor, *, ignore_index: int, reduction: str, label_smoothing: float, **others: Any
+) -> Tensor:
+    """PyTorch's own would store the log-probabilities and a one-hot gradient, each a float for every logit."""
+    fits = input.ndim > 1 and target.shape == input[:, 0].shape and target.dtype is torch.int64
+    if not fits or reduction not in ("none", "sum", "mean") or any(each is not None for each in others.values()):
+        options = {"ignore_index": ignore_index, "reduction": reduction, "label_smoothing": label_smoothing}
+        return _entered(functional.cross_entropy)(input, target, **options, **others)
+    logits, counts = input.to(wide(input.dtype)), target != ignore_index
+    largest = logits.detach().amax(1, keepdim=True)
+    scores = logits.gather(1, target.where(counts, 0)[:, None]) - largest
+    if label_smoothing:
+        scores = scores * (1 - label_smoothing) + (logits - largest).mean(1, keepdim=True) * label_smoothing
+    losses = ((logits - largest).exp().sum(1).log() - scores[:, 0]).where(counts, 0)
+    loss = losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.sum() / counts.sum()
+    return loss if torch.is_autocast_enabled("cpu") else loss.to(input.dtype)
+
+
+def embedding_bag(
+    input: Tensor,
+    weight: Tensor,
+    *,
+    offsets: Tensor | None,
+    mode: str,
+    per_sample_weights: Tensor | None,
+    include_last_offset: bool,
+    padding_idx: int | None,
+    **options: Any,
+) -> Tensor:
+    """PyTorch's op has no decomposition."""
+    if mode not in ("sum", "mean") or input.ndim != (2 if offsets is None else 1):
+        raise UnsupportedGraph(
+            f'cannot lower embedding_bag with mode "{mode}" and {input.ndim}-D input; '
+            'it takes "sum" or "mean", of 2-D input or of 1-D input with offsets'
+        )
+
+    def total(terms: Tensor) -> Tensor:
+        if offsets is None:
+            return terms.sum(1)
+        bags = torch.bucketize(torch.arange(len(input)), offsets, right=True) - 1
+        sums = terms.new_zeros(len(offsets), terms.shape[1]).index_add(0, bags, terms)
+        return sums[:-1] if include_last_offset else sums
+
+    rows = functional.embedding(input, weight, padding_idx, **options)
+    counts = (input != (-1 if padding_idx is None else padding_idx % len(weight)))[..., None]
+    sums = total((rows if per_sample_weights is None else rows * per_sample_weights[..., None]).where(counts, 0))
+    return sums if mode == "sum" else sums / total(counts.to(sums.dtype)).clamp(min=1)
+
+
+def recurrent(op: Any, input: Tensor, *arguments: Any) -> Any:
+    """PyTorch's kernels write each gate over a slice of one tensor, and its decompositions do not."""
+    is_packed = isinstance(arguments[2], list | tuple)
+    return decomposition_table[op.data if is_packed else op.input](input, *arguments)
 
 
 _UNUSUAL = ("bias_k", "add_zero_attn", "key_padding_mask", "need_weights", "attn_mask", "static_k", "static_v")
@@ -82,13 +147,20 @@ def multi_head_attention(*args: Any, **kwargs: Any) -> Any:
 
 def _entered(function: Any) -> Callable[..., Any]:
     """A copy that runs its body under the mode. The original hands itself to the mode, which then sees no more."""
-    names = function.__globals__ | {"has_torch_function": lambda _: False}
+    names = function.__globals__ | dict.fromkeys(
+        ["has_torch_function", "has_torch_function_variadic"], lambda *_: False
+    )
     return types.FunctionType(function.__code__, names, function.__name__, function.__defaults__)
 
 
 _SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     functional.scaled_dot_product_attention: attention,
     functional.dropout: dropout,
+    torch.lstm: partial(recurrent, torch.ops.aten.lstm),
+    torch.gru: partial(recurrent, torch.ops.aten.gru),
+    functional.instance_norm: instance_norm,
+    functional.cross_entropy: cross_entropy,
+    functional.embedding_bag: embedding_bag,
     functional.rms_norm: rms_norm,
     torch._weight_norm: weight_norm,
     functional.multi_head_attention_forward: multi_head_attention,

@@ -9,6 +9,7 @@ from hipserve.torch.lowering import (
     pointwise,
     pooling,
     reduction,
+    resizing,
 )
 from hipserve.torch.lowering.table import LOWERINGS, Call, Refusal
 
@@ -24,4 +25,5 @@ __all__ = [
     "pointwise",
     "pooling",
     "reduction",
+    "resizing",
 ]

@@ -15,6 +15,7 @@ from hipserve.torch.values import (
     Value,
     broadcast,
     cast,
+    compact,
     concat,
     constant,
     coordinates,
@@ -25,15 +26,19 @@ from hipserve.torch.values import (
     paste,
     permute,
     reshape,
+    unwidened,
     where,
     with_extent,
 )
 
+MOST_PICKS = 64  # of topk and scatter, which take a few nodes for each
+
 
 def take(x: Value, rows: Value, axis: int = 0) -> Value:
     """With the rows flattened."""
-    shape = with_extent(x.dims, axis, rows.size), x.dtype
-    return node(Gather, {"y": shape}, x=x, index=reshape(rows, [rows.size]), axis=axis)[0]
+    source = unwidened(x)
+    shape = with_extent(x.dims, axis, rows.size), source.dtype
+    return cast(node(Gather, {"y": shape}, x=source, index=reshape(rows, [rows.size]), axis=axis)[0], x.dtype)
 
 
 def spread(updates: Value, rows: Value, dims: Dims, axis: int = 0) -> Value:
@@ -69,9 +74,10 @@ def slice_scatter(
     rows, patch = range(x.dims[axis])[start:end:step], cast(patch, x.dtype)
     if step == 1:
         return paste(x, patch, with_extent((0,) * x.rank, axis, rows.start))
-    sources = torch.arange(x.dims[axis])
-    sources[start:end:step] = torch.arange(len(rows)) + x.dims[axis]
-    return take(concat([x, patch], axis), constant(sources), axis)
+    sources = torch.full((x.dims[axis],), -1)
+    sources[start:end:step] = torch.arange(len(rows))
+    is_patched = constant((sources >= 0).view(coordinates(x.dims, axis).dims))
+    return where(is_patched, take(patch, constant(sources), axis), x, x.dtype)
 
 
 @lowers("select_scatter")
@@ -89,6 +95,14 @@ def pad(call: Call, x: Value, widths: Sequence[int], number: float = 0) -> Value
         x = narrow(x, axis, max(-before, 0), x.dims[axis] + min(before, 0) + min(after, 0))
         corner[axis] = max(before, 0)
     return paste(full(call.dims, number, x.dtype), x, corner)
+
+
+@lowers("replication_pad1d_backward", "replication_pad2d_backward", "replication_pad3d_backward")
+def replication_backward(call: Call, gradient: Value, x: Value, widths: Sequence[int]) -> Value:
+    for axis, before in zip(reversed(range(x.rank)), widths[::2], strict=False):
+        rows = (torch.arange(gradient.dims[axis]) - before).clamp(0, x.dims[axis] - 1)
+        gradient = spread(gradient, constant(rows), with_extent(gradient.dims, axis, x.dims[axis]), axis)
+    return gradient
 
 
 @lowers("flip")
@@ -149,20 +163,31 @@ def gather(call: Call, x: Value, dim: int, index: Value, sparse_grad: bool = Fal
     return take(reshape(x, [x.size]), _along(x, dim, index))
 
 
+def _hits(x: Value, axis: int, index: Value) -> Value:
+    """Where in x an index of one element for each row points. A lookup refuses one that is out of range."""
+    rows = constant(torch.arange(x.dims[axis], dtype=torch.int32))
+    checked = reshape(take(rows, _not_negative(index, rows.size)), index.dims)
+    return checked.eq(cast(coordinates(x.dims, axis), torch.int32))
+
+
 @lowers("scatter_add")
 def scatter_add(call: Call, x: Value, dim: int, index: Value, updates: Value) -> Value:
-    return x + reshape(spread(_leading(updates, index.dims), _along(x, dim, index), (x.size,)), x.dims)
+    axis, updates = dim % x.rank, _leading(updates, index.dims)
+    if index.dims == with_extent(x.dims, axis, 1):  # as in the gradient of picking a label's score
+        return where(_hits(x, axis, index), updates, 0, x.dtype) + x
+    return x + reshape(spread(updates, _along(x, dim, index), (x.size,)), x.dims)
 
 
 @lowers("scatter")
 def scatter(call: Call, x: Value, dim: int, index: Value, new: Operand, reduce: str | None = None) -> Value:
     axis = dim % x.rank
-    if reduce or index.dims != with_extent(x.dims, axis, 1):
-        raise Refusal("it is lowered for one index in each row and no `reduce`; scatter_add takes any")
-    rows = constant(torch.arange(x.dims[axis]))
-    checked = reshape(take(rows, _not_negative(index, rows.size)), index.dims)
-    new = _leading(new, index.dims) if isinstance(new, Value) else full((), new, x.dtype)
-    return where(checked.eq(coordinates(x.dims, axis)), new, x, x.dtype)
+    count = index.dims[axis]
+    if reduce or count > MOST_PICKS or index.dims != with_extent(x.dims, axis, count):
+        raise Refusal(f"it is lowered for up to {MOST_PICKS} indices in every row, with no `reduce`; use scatter_add")
+    new = _leading(new, index.dims) if isinstance(new, Value) else full(index.dims, new, x.dtype)
+    for column in range(count):
+        x = where(_hits(x, axis, narrow(index, axis, column, 1)), narrow(new, axis, column, 1), x, x.dtype)
+    return x
 
 
 class _Indexing:
@@ -214,6 +239,12 @@ def index_put(
     elif isinstance(at.rows, Constant):
         positions = torch.arange(x.size).view(at.merged).index_select(at.axis, at.rows.data.reshape(-1))
         moved = assign(moved, positions, cast(new, x.dtype))
+    elif (number := compact(new)).size == 1:
+        marks = spread(full([at.rows.size], 1, torch.int32), at.rows, (at.merged[at.axis],))
+        is_marked = reshape(marks, coordinates(at.merged, at.axis).dims) > 0
+        moved = reshape(where(is_marked, reshape(number, ()), reshape(moved, at.merged), x.dtype), moved.dims)
     else:
-        raise Refusal("it assigns at positions that depend on the data; use torch.where or accumulate=True")
+        raise Refusal(
+            "it assigns several values at positions that depend on the data; use torch.where or accumulate=True"
+        )
     return permute(moved, [at.order.index(axis) for axis in range(x.rank)])

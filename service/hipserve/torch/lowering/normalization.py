@@ -1,4 +1,4 @@
-"""Batch, layer and RMS normalization."""
+"""Batch, layer, group and RMS normalization."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,13 +16,17 @@ from hipserve.graph import (
 )
 from hipserve.torch.lowering.contraction import per_channel
 from hipserve.torch.lowering.table import Call, lowers
-from hipserve.torch.values import Dims, Value, full, node, reshape, uncast, wide
+from hipserve.torch.values import Dims, Value, expand, full, node, pointwise, reduce, reshape, uncast, wide
 
 _RUNNING_MEAN, _RUNNING_VARIANCE = 3, 4  # among the arguments, which the op's schema does not mark as written
 
 
 def _or(parameter: Value | None, number: float, dims: Dims, x: Value) -> Value:
     return parameter or full(dims, number, wide(x.dtype))
+
+
+def _channels(parameter: Value | None, default: float, x: Value) -> Value:
+    return per_channel(_or(parameter, default, x.dims[1:2], x), x)
 
 
 @lowers("native_batch_norm")
@@ -37,7 +41,7 @@ def batch_norm(
     momentum: float,
     epsilon: float,
 ) -> Sequence[Value]:
-    scale, shift = (per_channel(_or(each, number, x.dims[1:2], x), x) for each, number in ((weight, 1), (bias, 0)))
+    scale, shift = _channels(weight, 1, x), _channels(bias, 0, x)
     fields = {"x": x, "scale": scale, "bias": shift, "epsilon": full((), epsilon, wide(x.dtype))}
     if not training:
         assert mean and variance
@@ -70,7 +74,7 @@ def batch_norm_backward(
 ) -> Any:
     if not training:
         return NotImplemented
-    scale = per_channel(_or(weight, 1, x.dims[1:2], x), x)
+    scale = _channels(weight, 1, x)
     outputs = {"dx": (x.dims, x.dtype), "dscale": (scale.dims, scale.dtype), "dbias": (scale.dims, scale.dtype)}
     saved = {"mean": per_channel(uncast(mean), x), "inv_variance": per_channel(uncast(inv_variance), x)}
     return node(BatchnormBackward, outputs, dy=dy, x=x, scale=scale, **saved)
@@ -109,6 +113,47 @@ def layer_norm_backward(
     return node(
         LayernormBackward, outputs, dy=reshape(dy, x.dims), x=x, scale=scale, normalized_dim_count=len(dims), **saved
     )
+
+
+def _group_mean(x: Value, groups: int) -> Value:
+    """Over the pixels first, so that no large tensor is reshaped."""
+    means = reduce("AVG", x, range(2, x.rank))
+    return reduce("AVG", reshape(means, (x.dims[0], groups, x.dims[1] // groups)), [2])
+
+
+def _for_each_channel(statistic: Value, x: Value) -> Value:
+    batch, groups = statistic.dims[:2]
+    repeated = expand(reshape(statistic, (batch, groups, 1)), (batch, groups, x.dims[1] // groups))
+    return reshape(repeated, x.dims[:2] + (1,) * (x.rank - 2))
+
+
+@lowers("native_group_norm")
+def group_norm(call: Call, x: Value, weight: Value | None, bias: Value | None, *settings: Any) -> Sequence[Value]:
+    """Both directions apply factors for each channel to x itself, so no large intermediate has two readers."""
+    *_, groups, epsilon = settings
+    mean = _group_mean(x, groups)
+    centered = x - _for_each_channel(mean, x)
+    inv_deviation = pointwise("RSQRT", _group_mean(centered * centered, groups) + epsilon)
+    slope = _for_each_channel(inv_deviation, x) * _channels(weight, 1, x)
+    shift = _channels(bias, 0, x) - _for_each_channel(mean, x) * slope
+    return pointwise("ADD", x * slope, shift, dtype=call.dtype), mean, inv_deviation
+
+
+@lowers("native_group_norm_backward")
+def group_norm_backward(
+    call: Call, dy: Value, x: Value, mean: Value, inv_deviation: Value, weight: Value | None, *_: Any
+) -> Sequence[Value]:
+    groups, pixels, count = mean.dims[1], range(2, x.rank), float(x.size // (x.dims[0] * x.dims[1]))
+    mean, inv_deviation = (_for_each_channel(uncast(each), x) for each in (mean, inv_deviation))
+    scale, dbias = _channels(weight, 1, x), reduce("ADD", dy, pixels)
+    dscale = (reduce("ADD", dy * x, pixels) - dbias * mean) * inv_deviation
+
+    def averaged(sums: Value) -> Value:
+        return _for_each_channel(_group_mean(sums * scale, groups), x) * inv_deviation / count
+
+    slope = averaged(dscale) * inv_deviation
+    dx = pointwise("ADD", dy * (scale * inv_deviation) - x * slope, mean * slope - averaged(dbias), dtype=x.dtype)
+    return dx, reduce("ADD", dscale, [0]), reduce("ADD", dbias, [0])
 
 
 # On a CPU, PyTorch has no op for RMS normalization. These take rows, and a scale of one row.

@@ -122,7 +122,7 @@ def power(call: Call, x: Operand, y: Operand) -> Value:
         return pointwise("EXP", y * math.log(x))
     x = cast(x, wide(call.dtype))
     if isinstance(y, Value):
-        raise Refusal("its base and its exponent are both tensors; write exp(y * log(x))")
+        return _power_of_tensors(x, y)
     if y < 0:
         return pointwise("RSQRT", x) if y == -0.5 else 1 / power(call, x, -y)
     if y == 0:
@@ -133,6 +133,60 @@ def power(call: Call, x: Operand, y: Operand) -> Value:
         return pointwise("SQRT", x) if y == 0.5 else pointwise("EXP", pointwise("LOG", x) * y)
     root = power(call, x, y // 2)
     return root * root * x if y % 2 else root * root
+
+
+def _power_of_tensors(x: Value, y: Value) -> Value:
+    if not x.dtype.is_floating_point:
+        raise Refusal("its base and its exponent are both tensors of integers")
+    y = cast(y, x.dtype)
+    size = pointwise("EXP", y * pointwise("LOG", pointwise("ABS", x)))
+    signed = where(pointwise("FLOOR", y).ne(y), math.nan, where(_is_odd(y), pointwise("NEG", size), size))
+    return where(y.eq(0) | x.eq(1), 1.0, where(x < 0, signed, size))
+
+
+def _is_odd(whole: Value) -> Value:
+    return (pointwise("FLOOR", whole * 0.5) * 2).ne(whole)
+
+
+@lowers("round")
+def nearest(call: Call, x: Value, decimals: int = 0) -> Value:
+    """A tie goes to the even side."""
+    if not x.dtype.is_floating_point:
+        return x
+    scale = 10.0 ** abs(decimals)
+    x = x * scale if decimals > 0 else x / scale
+    below = pointwise("FLOOR", x)
+    rest = x - below
+    rounded = where((rest > 0.5) | rest.eq(0.5) & _is_odd(below), below + 1, below)
+    return rounded / scale if decimals > 0 else rounded * scale
+
+
+@lowers("trunc")
+def toward_zero(call: Call, x: Value) -> Value:
+    return where(x < 0, pointwise("CEIL", x), pointwise("FLOOR", x)) if x.dtype.is_floating_point else x
+
+
+def _logarithm(base: int, call: Call, x: Value) -> Value:
+    return pointwise("LOG", x * 1.0) / math.log(base)
+
+
+lowers("log2")(partial(_logarithm, 2))
+lowers("log10")(partial(_logarithm, 10))
+
+
+@lowers("exp2")
+def power_of_two(call: Call, x: Value) -> Value:
+    return power(call, 2, x)
+
+
+@lowers("cosh")
+def cosh(call: Call, x: Value) -> Value:
+    return (pointwise("EXP", x * 1.0) + pointwise("EXP", x * -1.0)) * 0.5
+
+
+@lowers("sinh")
+def sinh(call: Call, x: Value) -> Value:
+    return pointwise("TANH_FWD", x * 1.0) * cosh(call, x)
 
 
 @lowers("cos")

@@ -8,8 +8,9 @@ import torch
 
 from hipserve.graph import ResampleBwd, ResampleFwd
 from hipserve.torch.lowering.contraction import Extents, per_axis
+from hipserve.torch.lowering.resizing import averaging_taps, resized
 from hipserve.torch.lowering.table import Call, Refusal, lowers
-from hipserve.torch.values import Dims, Value, cast, constant, node, reduce, reshape, uncast, where, wide, with_extent
+from hipserve.torch.values import Dims, Value, node, reshape, uncast
 
 
 def _batched(x: Value, spatial: int) -> Value:
@@ -87,30 +88,17 @@ def _adapted(spatial: int, x: Value, pooled: Extents) -> tuple[Dims, Dims] | Non
     return None if any(extent % count for extent, count in pairs) else (sizes, sizes)
 
 
-def _shares(extent: int, count: int) -> torch.Tensor:
-    """What each of `extent` elements gives to each of `count` averages."""
-    return torch.nn.functional.adaptive_avg_pool1d(torch.eye(extent, dtype=torch.float64), count)
-
-
-def _mixed(x: Value, matrices: Sequence[torch.Tensor]) -> Value:
-    """Each of the last axes multiplied by its matrix. Zeros are skipped, so an infinity stays in its windows."""
-    for axis, matrix in enumerate(matrices, x.rank - len(matrices)):
-        shares = cast(constant(matrix.reshape(*matrix.shape, *[1] * (x.rank - 1 - axis))), wide(x.dtype))
-        terms = reshape(x, (*x.dims[: axis + 1], 1, *x.dims[axis + 1 :])) * shares
-        x = reshape(reduce("ADD", where(shares > 0, terms, 0), [axis]), with_extent(x.dims, axis, matrix.shape[1]))
-    return x
-
-
 def _adaptive_average(spatial: int, call: Call, x: Value, pooled: Extents) -> Value:
     if window := _adapted(spatial, x, call.dims):
         return _average_pool(spatial, call, x, *window)
-    return _mixed(x, list(map(_shares, x.dims[-spatial:], call.dims[-spatial:])))
+    return resized(x, pooled, list(map(averaging_taps, x.dims[-spatial:], pooled)))
 
 
 def _adaptive_average_backward(spatial: int, call: Call, dy: Value, x: Value) -> Value:
     if window := _adapted(spatial, x, dy.dims):
         return _average_pool_backward(spatial, call, dy, x, *window)
-    return _mixed(dy, [shares.T for shares in map(_shares, x.dims[-spatial:], dy.dims[-spatial:])])
+    taps = map(averaging_taps, x.dims[-spatial:], dy.dims[-spatial:])
+    return resized(dy, x.dims[-spatial:], [each.transposed() for each in taps])
 
 
 def _adaptive_max(spatial: int, call: Call, x: Value, pooled: Extents) -> Sequence[Value]:

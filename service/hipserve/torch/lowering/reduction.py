@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from hipserve.torch.lowering.indexing import MOST_PICKS, gather
 from hipserve.torch.lowering.table import Call, Refusal, lowers
-from hipserve.torch.values import Value, cast, coordinates, pointwise, reduce, reshape, where, wide
+from hipserve.torch.values import Value, cast, concat, coordinates, full, pointwise, reduce, reshape, where, wide
 
 Axes = int | Sequence[int] | None
 
@@ -40,6 +41,26 @@ def _extreme(mode: str, call: Call, x: Value, dim: int | None = None, keepdim: b
 
 def _position(mode: str, call: Call, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
     return _extreme(mode, call, reshape(x, [x.size]) if dim is None else x, dim or 0)[1]
+
+
+@lowers("topk")
+def top(call: Call, x: Value, count: int, dim: int = -1, largest: bool = True, *_: Any) -> tuple[Value, Value]:
+    """Finds the best of what is left, `count` times. NaN counts as infinity."""
+    if count > MOST_PICKS:
+        raise Refusal(f"k is {count}; the limit is {MOST_PICKS}")
+    axis, indices = dim % x.rank, []
+    if x.dtype.is_floating_point:
+        keys, worst = where(x.ne(x), math.inf, x), -math.inf if largest else math.inf
+    else:
+        keys, worst = cast(x, torch.int64), -(2**63) if largest else 2**63 - 1
+    positions = coordinates(x.dims, axis)
+    is_left: Value = full((), True, torch.bool)
+    while len(indices) < count:
+        best = reduce("MAX_OP" if largest else "MIN_OP", where(is_left, keys, worst), [axis])
+        indices.append(reduce("MIN_OP", where(is_left & keys.eq(best), positions, x.dims[axis]), [axis]))
+        is_left &= positions.ne(indices[-1])
+    index = concat(indices, axis)
+    return gather(call, x, axis, index), index
 
 
 for _name, _mode in _MODES.items():
