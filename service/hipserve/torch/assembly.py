@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 from hipserve.client.layout import as_array, data_type_of
-from hipserve.graph import DataType, Graph, Tensor, View, row_major
-from hipserve.torch.values import Constant, Dims, Input, Op, Result, Value, reshaped_from
+from hipserve.graph import DataType, Graph, Matmul, Tensor, View, row_major
+from hipserve.torch.values import Constant, Dims, Input, Op, Result, Value, made_by, reshaped_from
 
 
 class Output(NamedTuple):
@@ -24,7 +24,7 @@ class Assembly:
         self._sources: dict[Hashable, Tensor] = {}  # inputs and constants
         self._results: dict[tuple[Op, str], Tensor] = {}
         self._nodes: dict[Hashable, dict[str, Tensor]] = {}
-        ops = _needed(output.value for output in outputs.values())
+        ops = _weights_read_first(_needed(output.value for output in outputs.values()))
         self._port_dims = _port_dims(ops, outputs.values())
         for op in ops:
             self._emit(op)
@@ -111,6 +111,23 @@ def _needed(values: Iterable[Value]) -> list[Op]:
             waiting += value.op.operands
     counters -= {value.op for op in found for value in op.operands if isinstance(value, Result)}
     return sorted(found, key=lambda op: (op in counters, op.serial))
+
+
+def _weights_read_first(ops: list[Op]) -> list[Op]:
+    """Lets products with a weight overtake the product before them, which autograd may have made its gradient.
+
+    The weight is then free to be updated in that gradient's kernel.
+    """
+    ordered: list[Op] = []
+    held: list[Op] = []
+    for op in ops:
+        has_weight = any(isinstance((made_by(each, View) or {}).get("x", each), Input) for each in op.operands)
+        overtakes = op.kind is View or (op.kind is Matmul and has_weight)
+        if not overtakes or any(isinstance(each, Result) and each.op in held for each in op.operands):
+            ordered += held
+            held = []
+        (held if op.kind is Matmul and not overtakes else ordered).append(op)
+    return ordered + held
 
 
 def _port_dims(ops: list[Op], outputs: Iterable[Output]) -> dict[Input | None, Dims]:
