@@ -69,3 +69,8 @@ class Settings:
     max_queue: int = setting(512, "Unfinished requests of one owner on one device.", 1)
     max_builds: int = setting(64, "Different graphs being read or compiled at once.", 1)
     max_connections: int = setting(4096, "Open connections.", 1)
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, Path):  # a shell leaves the ~ of --cache-dir=~/cache as it is
+                vars(self)[name] = Path(os.path.expanduser(value))

@@ -28,13 +28,36 @@ def test_keys_are_names_uids_or_tensors_and_graphs_are_objects_bytes_or_paths(cl
     graph, array = relu(3), random(3)
     (x, y), path = graph.tensors, tmp_path / "graph.json"
     path.write_text(graph.to_json())
-    for source, key in ((graph, x), (graph.serialize(), x.uid), (path, "x"), (str(path), "uid:1")):
+    for source, key in (
+        (graph, x),
+        (graph.serialize(), x.uid),
+        (path, "x"),
+        (str(path), "uid:1"),
+        (graph.to_json(), "x"),
+    ):
         outputs = client.build(source).execute({key: array})
         assert list(outputs) == ["y"] and outputs[y] is outputs[y.uid] is outputs["y"]
         np.testing.assert_array_equal(outputs["y"], np.maximum(array, 0))
     assert outputs["y"].flags.writeable and outputs.timings["total"] >= outputs.timings["run"] > 0
     with pytest.raises(KeyError):
         outputs[x]
+
+
+def test_a_value_of_the_wrong_kind_is_not_taken_for_another(client, tmp_path):
+    plan = client.build(relu(3))
+    for mistake, words in [
+        (lambda: client.empty((2, 3)), "nbytes"),
+        (lambda: client.empty(1024), "nbytes"),
+        (lambda: client.build(5), "not int"),
+        (lambda: plan.execute([random(3)]), "by name"),
+        (lambda: hipserve.Graph().tensor((2, 3)), "dim"),
+        (lambda: hipserve.Graph.deserialize(tmp_path), "bytes"),
+    ]:
+        with pytest.raises(TypeError, match=words):
+            mistake()
+    assert client.upload([1, 2]).numpy().tolist() == [1, 2]
+    with pytest.raises(hipserve.InvalidRequest, match='"device" or "shared"'):
+        client.empty(nbytes=8, kind="pinned")
 
 
 def test_arrays_may_have_any_layout_and_come_from_pytorch(client):

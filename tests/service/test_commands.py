@@ -108,6 +108,11 @@ def test_a_mistake_is_one_line_that_names_it(command, arguments, variables, word
     assert words in line and "hunter2" not in line
 
 
+def test_a_tilde_that_the_shell_left_means_home(command, tmp_path):
+    command("plan", "graph.json", "--target=cpu", "--cache-dir=~/plans", HOME=str(tmp_path / "home"))
+    assert (tmp_path / "home/plans").is_dir() and not (tmp_path / "~").exists()
+
+
 def test_the_docs_list_every_setting_with_its_default():
     page = (ROOT / "docs/command-line.md").read_text()
     for field in dataclasses.fields(Settings):

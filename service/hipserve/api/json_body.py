@@ -18,7 +18,7 @@ def _decoder(kind: Any) -> Callable[[bytes], Any]:
     return msgspec.json.Decoder(kind).decode
 
 
-def decode_body(text: bytes, kind: Any, what: str = "the body") -> Any:
+def decode_body(text: bytes, kind: Any, what: str) -> Any:
     try:
         return _decoder(kind)(as_utf8(text, what))
     except REFUSALS as error:

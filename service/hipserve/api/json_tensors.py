@@ -21,6 +21,7 @@ from hipserve.protocol import DATA_TYPES, InferRequest, InferTensor
 
 REQUEST = "the request (or its first Inference-Header-Content-Length bytes)"
 DATA_KEY = re.compile(rb'"data"\s*:\s*(?=\[)')
+SHORTEST_TENSOR = len('{"name":"x","datatype":"FP32","shape":[],"data":[1]}')
 
 
 class Numbers(NamedTuple):
@@ -53,9 +54,11 @@ def decode_request(text: bytes, max_metadata_bytes: int) -> tuple[InferRequest, 
 
 def _cut_arrays(text: bytes, limit: int) -> tuple[bytes, dict[str, bytes]]:
     """The text with `["KEY"]` in the place of each `data` that holds only numbers, and those arrays by their keys."""
-    rest, arrays, prefix = bytearray(), {}, secrets.token_hex(8)
-    copied = searched = 0
-    while len(rest) <= limit and (found := DATA_KEY.search(text, searched, copied + limit - len(rest))):
+    arrays: dict[str, bytes] = {}
+    rest, prefix, copied, searched = bytearray(), secrets.token_hex(8), 0, 0
+    for _ in range(limit // SHORTEST_TENSOR):
+        if not (found := DATA_KEY.search(text, searched, copied + limit - len(rest))):
+            break
         start = searched = found.end()
         # Numbers hold no quote and no brace, so the array ends at the last bracket before the next of those.
         stop = next_quote if (next_quote := text.find(b'"', start)) >= 0 else len(text)

@@ -25,6 +25,7 @@ from hipserve.worker.supervisor import Supervisor
 Result = TypeVar("Result")
 
 EXPIRY_SECONDS = 0.25
+BINDING_FORM = '{"w": {"buffer": ID, "offset": 0}, ...}'
 
 
 class Service:
@@ -85,7 +86,7 @@ class Service:
     async def bind(self, owner: str, id: str, tensors: Mapping[str, Bound]) -> Binding:
         settings = self.settings
         if not tensors:
-            raise InvalidRequest('a binding needs a tensor, as in {"w": {"buffer": ID, "offset": 0}}')
+            raise InvalidRequest(f"a binding needs a tensor, as in {BINDING_FORM}")
         if len(tensors) > (most := settings.max_binding_tensors):
             raise TooLarge(f"the binding has {len(tensors)} tensors; {named('max_binding_tensors')} allows {most}")
         first = None if "-" in id else self.buffers.find(owner, next(iter(tensors.values())).buffer)

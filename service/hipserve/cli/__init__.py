@@ -11,6 +11,7 @@ from hipserve.settings import StartError
 app = typer.Typer(
     help="Compile hipDNN graphs and run them on GPUs.",
     add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )

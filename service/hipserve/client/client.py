@@ -10,7 +10,7 @@ import httpx
 import msgspec
 
 from hipserve.client.buffer import Allocation, Buffer, Keeper
-from hipserve.client.layout import Layout
+from hipserve.client.layout import Layout, as_array
 from hipserve.client.model import Plan
 from hipserve.client.pipeline import Pipeline
 from hipserve.client.session import Session
@@ -52,7 +52,7 @@ class Client:
     def build(
         self, graph: GraphSource, *, device: str | None = None, engine: str | None = None, knobs: Mapping[str, int] = {}
     ) -> Plan:
-        """From a graph, its bytes in any encoding, or the path of a file."""
+        """From a graph, its bytes in any encoding, its JSON text, or the path of a file."""
         return Plan(self, _serialized(graph), _query(device, engine, knobs), device)
 
     def query(
@@ -88,7 +88,7 @@ class Client:
 
     def upload(self, array: Any, like: Any = None, **options: Any) -> Buffer:
         """A buffer that holds the array, laid out as `like` or else row-major. The options are those of `empty`."""
-        buffer = self.empty(array if like is None else like, **options)
+        buffer = self.empty(as_array(array) if like is None else like, **options)
         buffer.write(array)
         return buffer
 
@@ -96,7 +96,13 @@ class Client:
 def _serialized(graph: GraphSource) -> bytes:
     if isinstance(graph, Graph):
         return graph.serialize()
-    return Path(graph).read_bytes() if isinstance(graph, str | os.PathLike) else bytes(graph)
+    if isinstance(graph, str) and graph.lstrip("\ufeff \t\r\n").startswith("{") and graph.rstrip().endswith("}"):
+        return graph.encode()
+    if isinstance(graph, str | os.PathLike):
+        return Path(graph).read_bytes()
+    if not isinstance(graph, bytes | bytearray | memoryview):
+        raise TypeError(f"a graph is a Graph, its bytes, its JSON text or a path, not {type(graph).__name__}")
+    return bytes(graph)
 
 
 def _query(device: str | None, engine: str | None, knobs: Mapping[str, int]) -> str:

@@ -51,6 +51,8 @@ class Layout(NamedTuple):
         """Of a graph's tensor, a plan's or a buffer's. An array stands for a row-major tensor."""
         if isinstance(like, Layout):
             return like
+        if isinstance(like, int | tuple | list | str):  # as an array, a size or a shape would be a few integers
+            raise TypeError(f"like takes a tensor, a buffer or an array, not {like!r:.40}; a size goes in nbytes")
         if isinstance(like, Tensor):
             if -1 in like.dims or len(like.strides) != len(like.dims):
                 raise InvalidRequest(f"{like} has no shape yet; call graph.validate() first")

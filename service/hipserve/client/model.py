@@ -85,6 +85,8 @@ class Model:
         timed: bool = False,
     ) -> Outputs:
         """An input is an array, a number or a buffer. Outputs come back as arrays, but for those in `out`."""
+        if not hasattr(inputs, "items"):
+            raise TypeError(f'inputs go by name, as in {{"x": array}}, not as {type(inputs).__name__}')
         parts: list[Part] = [b""]
         request: dict[str, Any] = {
             "inputs": [self._input(key, value, parts) for key, value in inputs.items()],
@@ -146,8 +148,8 @@ class Model:
         if isinstance(value, int | float | np.generic) and name in self._ports:
             value = _scalar(value, self._ports[name])
         array = as_array(value)
-        parts.append(raw_bytes(array))
         datatype = data_type_of(array.dtype).protocol
+        parts.append(raw_bytes(array))
         return {
             "name": name,
             "datatype": datatype,

@@ -9,7 +9,7 @@ import numpy as np
 from hipserve.errors import InvalidGraph
 from hipserve.graph.data_type import DataType
 from hipserve.graph.node import Field, Node, Output
-from hipserve.graph.tensor import UNKNOWN, Tensor
+from hipserve.graph.tensor import UNKNOWN, Tensor, as_name
 from hipserve.graph.validation import Structure
 
 N = TypeVar("N", bound=Node)
@@ -59,7 +59,7 @@ class Builder:
         """An input: row-major and of the graph's I/O type by default. One passed by value holds one element."""
         tensor = Tensor(
             uid=len(self.tensors) + 1,
-            name=name,
+            name=as_name(name),
             dims=UNKNOWN,
             virtual=is_virtual,
             is_runtime_pass_by_value=is_pass_by_value,

@@ -43,7 +43,7 @@ class Graph(OpMethods):
     def deserialize(cls, data: bytes | str, limits: GraphLimits = DEFAULT_LIMITS) -> Graph:
         """Decode and validate a FlatBuffer, an HDGP container or hipDNN's JSON."""
         graph = cls()
-        content = data.encode(errors="surrogatepass") if isinstance(data, str) else bytes(data)
+        content = data.encode(errors="surrogatepass") if isinstance(data, str) else b"".join([data])  # no path, no int
         records.fill(graph, wire.decode(content, limits), limits)
         return graph.validate()
 

@@ -20,6 +20,12 @@ def as_dims(values: Iterable[int]) -> Dims:
     return tuple(map(index, values))
 
 
+def as_name(name: str) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"a tensor's name is a string, not {name!r:.40}; its shape goes in dim")
+    return name
+
+
 def packed(dims: Sequence[int], order: Sequence[int]) -> Dims:
     """The strides with no gaps whose axes run from outermost to innermost in `order`."""
     strides, step = [0] * len(dims), 1
@@ -80,7 +86,7 @@ class Tensor:
         return self._set(uid=index(uid))
 
     def set_name(self, name: str) -> Tensor:
-        return self._set(name=name)
+        return self._set(name=as_name(name))
 
     def set_data_type(self, data_type: Any) -> Tensor:
         return self._set(data_type=DataType.of(data_type))

@@ -26,6 +26,7 @@ from hipserve.graph.spelling import quote
 from hipserve.protocol import BufferInfo, BufferRequest
 
 router = create_router("buffers")
+BUFFER_FORM = '{"bytes": N}, and optionally device, kind ("device" or "shared") and ttl_seconds'
 Size = Annotated[int | None, Query(ge=0, lt=2**63, alias="bytes")]
 
 
@@ -42,7 +43,7 @@ Offset = Annotated[int, Depends(_offset)]
 @router.post("/v2/buffers", status_code=201, responses=gives(BufferInfo, 201), openapi_extra=takes(BufferRequest))
 async def create_buffer(service: TheService, exchange: TheExchange) -> Response:
     """The buffer is filled with zeros."""
-    request = await read_json(exchange, BufferRequest)
+    request = await read_json(exchange, BufferRequest, BUFFER_FORM)
     device = service.device(request.device)
     device.admit(exchange.owner)
     try:

@@ -97,8 +97,13 @@ async def read_graph(exchange: Exchange) -> bytes:
     return await exchange.collect(exchange.body(), "the graph", "max_graph_bytes", exchange.length)
 
 
-async def read_json(exchange: Exchange, kind: Any) -> Any:
-    return decode_body(await exchange.collect(exchange.body(), "the JSON", "max_metadata_bytes", exchange.length), kind)
+async def read_json(exchange: Exchange, kind: Any, form: str) -> Any:
+    """`form` tells a client what would work."""
+    text = await exchange.collect(exchange.body(), "the JSON", "max_metadata_bytes", exchange.length)
+    try:
+        return decode_body(text, kind, "the body")
+    except InvalidRequest as error:
+        raise InvalidRequest(f"{error}; it takes {form}") from None
 
 
 async def build(

@@ -16,6 +16,7 @@ from hipserve.api.routes.common import (
     read_json,
     takes,
 )
+from hipserve.api.service import BINDING_FORM
 from hipserve.protocol import BindingInfo, Bound, EngineAnswer, EngineInfo, PlanInfo
 from hipserve.target import Target
 
@@ -56,7 +57,8 @@ async def drop_plan(service: TheService, exchange: TheExchange, id: str) -> Resp
 )
 async def bind_plan(service: TheService, exchange: TheExchange, id: str) -> Response:
     """A model of the tensors left unbound. It ends with any of its buffers."""
-    binding = await service.bind(exchange.owner, id, await read_json(exchange, dict[str, Bound]))
+    tensors = await read_json(exchange, dict[str, Bound], BINDING_FORM)
+    binding = await service.bind(exchange.owner, id, tensors)
     return answer(BindingInfo(binding.id, *binding.describe_unbound()), 201)
 
 
