@@ -3,6 +3,7 @@
 import pytest
 
 from hipserve.engines.contraction import convolution, product
+from hipserve.engines.contraction.epilogue import Epilogue
 from hipserve.engines.fusion import grids
 from hipserve.engines.numpy import reference
 from hipserve.graph import DataType, Graph
@@ -136,4 +137,27 @@ def test_a_depthwise_weight_gradient_tap_by_tap(run_gpu, monkeypatch, seed):
     mode = case.pick(["convolution", "cross_correlation"])
     dw = case.graph.conv_wgrad(dy, x, (groups * multiple, 1, *taps), conv_mode=mode, **settings)
     case.output("dw", case.graph.sub(case.input("w", dw.dims), dw) if case.chance() else dw)
+    assert_right(run_gpu, *case.finish())
+
+
+@pytest.mark.parametrize("seed", seeded(16, 80))
+def test_random_graphs_with_their_epilogues_apart(run_gpu, monkeypatch, seed):
+    monkeypatch.setattr(product, "_WORTH_A_PASS", 0)
+    monkeypatch.setattr(Epilogue, "is_faster_apart", lambda *_: True)
+    assert_right(run_gpu, *dag(1000 + seed))
+
+
+@pytest.mark.parametrize("seed", seeded(16, 64))
+def test_a_concat_between_other_nodes(run_gpu, seed):
+    """A piece's formula is worked out beyond its own edges too. There it must neither load nor leak a NaN."""
+    case = Case(seed)
+    graph, dims, axis = case.graph, list(case.dims(3, high=9)), case.between(0, 2)
+    pieces = []
+    for number in range(case.between(2, 5)):
+        dims[axis] = case.between(1, 9)
+        x = case.input(f"x{number}", tuple(dims))
+        pieces.append(case.pick([graph.identity, graph.neg, lambda x: graph.div(x, x)])(x))
+    joined = graph.concat(pieces, axis)
+    case.output("y", graph.mul(joined, case.input("scale", joined.dims[1:])))
+    case.output("total", graph.reduction(joined, "add", axes=[case.between(0, 2)]))
     assert_right(run_gpu, *case.finish())

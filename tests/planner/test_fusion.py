@@ -3,7 +3,7 @@
 import pytest
 
 from hipserve.errors import InvalidRequest, UnsupportedGraph
-from hipserve.graph import Graph
+from hipserve.graph import Graph, row_major
 from hipserve.planner import Options, draft, plan_id, query
 from hipserve.target import Target
 
@@ -189,3 +189,33 @@ def test_a_plans_id_follows_its_meaning(g):
     for knobs in ({"allow_tf32": 2}, {"unheard_of": 1}):
         with pytest.raises(InvalidRequest, match=next(iter(knobs))):
             plan_id(g, Options(knobs=knobs))
+
+
+def rotary(g, x, dims):
+    half, strides = (*dims[:-1], dims[-1] // 2), row_major(dims)
+    rotated = g.concat([g.neg(g.view(x, half, strides, half[-1])), g.view(x, half, strides)], -1)
+    return g.add(g.mul(x, g.tensor("cos", dims[-2:])), g.mul(rotated, g.tensor("sin", dims[-2:])))
+
+
+def test_a_concat_of_few_pieces_fuses_on_both_sides(g, plan_of):
+    plan = plan_of(g, rotary(g, g.tensor("x", (8, 256, 64)), (8, 256, 64)))
+    assert (kernels(plan), plan.workspace_bytes) == ([("TRITON_FUSED", 1)], 0)
+
+
+def test_cross_entropy_stores_its_logits_narrow_and_nothing_else_of_their_size(g, plan_of):
+    rows, classes = 2048, 32000
+    logits = g.matmul(g.tensor("x", (rows, 256)), g.tensor("w", (256, classes))).set_data_type("bfloat16")
+    shifted = g.sub(wide := g.identity(logits), g.reduction(wide, "max", axes=[1]))
+    logs = g.sub(shifted, g.log(g.reduction(g.exp(shifted), "add", axes=[1])))
+    loss = g.gather(g.view(logs, (rows * classes,)), g.tensor("picked", (rows,), data_type="int64"))
+    labels = g.cmp_eq(g.tensor("label", (rows, 1), data_type="int32"), g.tensor("all", (classes,), data_type="int32"))
+    plan = plan_of(g, loss, g.sub(g.exp(logs), g.binary_select(1.0, 0.0, labels)))
+    assert plan.workspace_bytes < 1.01 * 2 * rows * classes
+
+
+@pytest.mark.parametrize("depth, operands", [(256, [5, 3]), (2048, [3, 6])])
+def test_a_long_product_leaves_a_residual_to_the_norm_that_reads_it_anyway(g, plan_of, depth, operands):
+    y = g.add(g.matmul(g.tensor("x", (8192, depth)), g.tensor("w", (depth, 1024))), g.tensor("bias", (1024,)))
+    total = g.add(y.set_data_type("bfloat16"), g.tensor("skip", (8192, 1024)))
+    (step,) = plan_of(g, total, g.rmsnorm(total, g.tensor("scale", (1, 1024)))[0]).steps
+    assert [len(call.args) for call in step.calls] == operands

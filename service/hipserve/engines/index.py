@@ -15,15 +15,12 @@ from typing import Any
 class Var:
     """Runs from 0 to size - 1."""
 
-    __slots__ = ("size", "vars")
+    __slots__ = ("index", "size", "vars")
 
     def __init__(self, size: int) -> None:
         self.size = size
         self.vars = frozenset((self,))
-
-    @property
-    def index(self) -> Index:
-        return Index({self: 1} if self.size > 1 else {})
+        self.index = Index({self: 1} if size > 1 else {})
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,9 +71,10 @@ class Index:
                 self.high += factor * (atom.size - 1)
             else:
                 self.low += factor * (atom.size - 1)
-        self._hash = hash((frozenset(terms.items()), constant))
+        self._hash = 0
 
     def __hash__(self) -> int:
+        self._hash = self._hash or hash((frozenset(self.terms.items()), self.constant))
         return self._hash
 
     def __eq__(self, other: object) -> bool:
@@ -84,16 +82,18 @@ class Index:
 
     def __add__(self, other: Index | int) -> Index:
         if isinstance(other, int):
-            return Index(self.terms, self.constant + other)
+            return Index(self.terms, self.constant + other) if other else self
         return combine(((self, 1), (other, 1)))
 
     def __sub__(self, other: Index | int) -> Index:
-        return self + other * -1
+        return self + -other if isinstance(other, int) else combine(((self, 1), (other, -1)))
 
     def __mul__(self, factor: int) -> Index:
         return combine(((self, factor),))
 
     def __floordiv__(self, divisor: int) -> Index:
+        if divisor == 1:
+            return self
         whole, rest = self._split(divisor)
         whole, rest = whole + rest.low // divisor, rest - rest.low // divisor * divisor
         if rest.high < divisor:
@@ -107,6 +107,8 @@ class Index:
         return whole + Index({Digit(rest, divisor, None): 1})
 
     def __mod__(self, modulus: int) -> Index:
+        if self.low >= 0 and self.high < modulus:
+            return self
         _, rest = self._split(modulus)
         rest -= rest.low // modulus * modulus
         if rest.high < modulus:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from hipserve.engines.contract import ALLOW_TF32, Declined
 from hipserve.engines.contraction import convolution, moe
+from hipserve.engines.contraction.epilogue import Epilogue
 from hipserve.engines.contraction.matmul import matmul
 from hipserve.engines.contraction.product import Multiplier
 from hipserve.engines.dataflow import Dataflow
@@ -13,8 +14,6 @@ from hipserve.engines.fusion.program import Program
 from hipserve.engines.fusion.style import PRODUCT_STYLES
 from hipserve.engines.layout import CONVOLUTIONS
 from hipserve.graph import (
-    Batchnorm,
-    BatchnormBackward,
     BlockScaleDequantize,
     ConvolutionBwd,
     ConvolutionFwd,
@@ -23,7 +22,6 @@ from hipserve.graph import (
     MoeGroupedMatmul,
     MoeGroupedMatmulBwd,
     Node,
-    Reduction,
 )
 
 
@@ -40,32 +38,14 @@ class _ProductEngine(FusedEngine):
             else:
                 results.update(flow.writes[node])
                 later.append(node)
-        epilogue = _epilogue_bytes(anchor, later, flow)
-        traffic = sum(tensor.nbytes for tensor in anchor.inputs) + int(epilogue * anchor.outputs[0].size)
-        sums = sum(map(_row_sums, later))
-        multiplier = Multiplier(program, bool(flow.knob(ALLOW_TF32)), epilogue, sums, traffic)
+        operands = sum(tensor.nbytes for tensor in anchor.inputs)
+        multiplier = Multiplier(program, bool(flow.knob(ALLOW_TF32)), Epilogue.after(anchor, later, flow), operands)
         self.write_product(multiplier, anchor, nodes[:position])
         program.finish()
         super().write(program, later, flow)
 
     @abstractmethod
     def write_product(self, multiplier: Multiplier, node: Node, prologues: Sequence[Node]) -> None: ...
-
-
-def _row_sums(node: Node) -> int:
-    return 2 if isinstance(node, Batchnorm | BatchnormBackward) else isinstance(node, Reduction) and 0 in node.axes
-
-
-def _epilogue_bytes(anchor: Node, later: Sequence[Node], flow: Dataflow) -> float:
-    """For each element of the product: its own, and those of the inputs of its size that join it."""
-    result, inside = anchor.outputs[0], {anchor, *later}
-    others = {
-        tensor
-        for node in later
-        for tensor in node.inputs
-        if tensor.size == result.size > 1 and flow.writer.get(flow.operand(tensor).slot) not in inside
-    }
-    return sum(tensor.data_type.bits for tensor in others) / 8 + min(result.data_type.bits / 8, 2 if later else 8)
 
 
 class MatmulEngine(_ProductEngine):

@@ -6,15 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from hipserve.engines.contraction import tiles
-from hipserve.engines.fusion.expr import FLOAT32, INT32, INT64, Expr, const, loads, make, width
+from hipserve.engines.contraction.epilogue import Epilogue
+from hipserve.engines.fusion.expr import FLOAT32, INT32, INT64, Expr, const, loads, make, rewrite, walk, width
 from hipserve.engines.fusion.lower.arithmetic import real_kind
 from hipserve.engines.fusion.program import Coordinates, Program, position
 from hipserve.engines.fusion.statement import Product, Statement, Store, Tiles
-from hipserve.engines.index import Var, variables, volume
+from hipserve.engines.index import Digit, Index, Var, spread, variables, volume
 from hipserve.graph import DataType, Node
 
 _HAS_TF32 = ("sm_80", "sm_90", "gfx942", "interpreter")
 _WORTH_A_LAUNCH = 2**19  # float32 products for each processor
+_WORTH_A_PASS = 2**14  # elements of the result for each processor
 _ROWS_WORTH_A_COPY = 128
 
 
@@ -58,27 +60,41 @@ class Multiplier:
 
     program: Program
     allow_tf32: bool
-    epilogue: float  # bytes that the step moves for each element of the product
-    sums: int  # over the product's rows, that follow it
-    traffic: int  # bytes of its factors and its result
+    epilogue: Epilogue
+    operand_bytes: int
 
-    def tiles(self, kind: str, batch: int, rows: int, columns: int, depth: int, run: int, can_split: bool) -> Tiles:
-        style, fast = self.program.style, width(kind) == 2 or self._precision(kind) == "tf32"
+    def tiles(
+        self,
+        kind: str,
+        batch: int,
+        rows: int,
+        columns: int,
+        depth: int,
+        run: int,
+        can_split: bool,
+        is_scattered: bool = False,
+    ) -> Tiles:
+        style, epilogue, size = self.program.style, self.epilogue, batch * rows * columns
+        is_large = size >= _WORTH_A_PASS * self.program.target.processors
+        is_alone = (is_large and epilogue.is_faster_apart(depth) and not style.frugal) != style.other_epilogue
+        moved = epilogue.stored + epilogue.loaded * (not is_alone)
         problem = tiles.Problem(
             batch,
             rows,
             columns,
             depth,
             run,
-            min(width(kind), 4),
-            fast,
-            self.epilogue,
-            self.sums,
-            self.traffic,
-            can_split and not style.frugal,
+            item=min(width(kind), 4),
+            on_matrix_cores=width(kind) == 2 or self._precision(kind) == "tf32",
+            epilogue=moved,
+            sums=0 if is_alone else epilogue.sums,
+            traffic=self.operand_bytes + int(moved * size),
+            can_split=can_split and not style.frugal,
+            is_scattered=is_scattered,
         )
         ranking = tiles.ranked(problem, self.program.target)
-        return ranking[min(style.rank, len(ranking) - 1)]
+        cut = ranking[min(style.rank, len(ranking) - 1)]
+        return replace(cut, is_alone=is_alone and cut.splits == 1)  # a split one's epilogue is apart already
 
     def sum(
         self,
@@ -98,7 +114,8 @@ class Multiplier:
             left, right, axes = self._along_columns(left.to(kind), right.to(kind), axes)
             groups = axes.groups
         batch, rows, columns, depth = map(volume, groups)
-        cut = cut or self.tiles(kind, batch, rows, columns, depth, groups[3][-1].size, terms is None)
+        run = groups[3][-1].size
+        cut = cut or self.tiles(kind, batch, rows, columns, depth, run, terms is None, _is_scattered(right, axes))
         value = make("factors", FLOAT32, left.to(kind), right.to(kind), terms or const(depth, INT32))
         product = Product(groups[0], groups[1], groups[2], cut, self._precision(kind), granule)
         store = Store(self.program.buffer(FLOAT32, axes.result), position(axes.result), value)
@@ -141,3 +158,12 @@ def _lies_along_sum(factor: Expr, axes: Axes) -> bool:
 def _is_read_once(factor: Expr) -> bool:
     """False for a convolution's overlapping windows, of which a copy would be many times the input."""
     return any(volume(factor.vars) * width(load.kind) <= load.args[0].slot.nbytes for load in loads([factor]))
+
+
+def _is_scattered(factor: Expr, axes: Axes) -> bool:
+    """Whether each term of a step must work out its own coordinates, for its address or its mask."""
+    summed = axes.groups[3]
+    depth = Var(volume(summed))
+    found = walk(rewrite([factor], spread(depth.index, summed)))
+    atoms = (atom for expr in found for arg in expr.args if isinstance(arg, Index) for atom in arg.terms)
+    return summed[-1].size % 32 != 0 and any(isinstance(atom, Digit) and depth in atom.vars for atom in atoms)

@@ -87,6 +87,7 @@ AMPERE = replace(HOPPER, rate=2.9e6, float32_rate=0.18e6, bandwidth=16e3)
 
 _LAUNCH = 1.7  # microseconds, for the kernel that adds up a split product
 _START = 0.2  # microseconds of each program
+_ADDRESSING = 64  # rows whose products take as long as addressing a scattered right factor does
 _COLUMN_SUM = 0.002  # microseconds for a warp to add up one column, however many rows it has
 
 
@@ -103,6 +104,7 @@ class Problem:
     sums: int  # over the rows, in the epilogue
     traffic: int  # bytes of the factors and the result
     can_split: bool
+    is_scattered: bool  # each term of the right factor needs an address of its own, as in a weight gradient's windows
 
 
 def machine(target: Target) -> Machine:
@@ -160,14 +162,15 @@ def _estimate(problem: Problem, tiles: Tiles, shape: Shape, model: Machine, proc
     rate = model.rate * 2 / problem.item if problem.on_matrix_cores else model.float32_rate
     efficiency = shape.efficiency if problem.on_matrix_cores else shape.efficiency**0.5
     together = min(each, shape.resident)
-    loop = 2 * area * depth / (rate * efficiency * (together / shape.resident) ** 0.2)
+    loop = 2 * area * depth / (rate * efficiency * (together / shape.resident) ** 0.4)
+    loop *= 1 + _ADDRESSING / tiles.rows * problem.is_scattered
     moved, sums = (problem.epilogue, problem.sums) if tiles.splits == 1 else (4, 0)
     # Operands beside many sums leave registers for few programs, which hide less of each other's waiting.
     crowding = max(area / (1024 * tiles.warps), 1) ** 0.5 if moved > 4 else 1
     end = _START + math.hypot(
         area * moved * crowding / model.bandwidth, sums * tiles.columns * tiles.warps * _COLUMN_SUM
     )
-    busy, memory = each * (loop + end / together**0.6), problem.traffic / (model.bandwidth * processors)
+    busy, memory = each * (loop + end / together**0.7), problem.traffic / (model.bandwidth * processors)
     partials = problem.batch * problem.rows * problem.columns * tiles.splits * 4
-    adding_up = _LAUNCH + 1.5 * partials / (model.bandwidth * processors) if tiles.splits > 1 else 0
+    adding_up = _LAUNCH + 2 * partials / (model.bandwidth * processors) if tiles.splits > 1 else 0
     return (busy**4 + memory**4) ** 0.25 + adding_up  # a soft maximum

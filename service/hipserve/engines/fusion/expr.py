@@ -48,8 +48,11 @@ class Expr:
             elif isinstance(arg, Expr | Index):
                 self.vars |= arg.vars
                 self.children += [arg] if isinstance(arg, Expr) else [lookup.value for lookup in arg.lookups()]
-        self.passes: int = max((child.passes for child in self.children), default=0) + (op in LOOPS)
-        self.weight: int = max((child.weight for child in self.children), default=0) + 1  # the longest chain
+        passes = weight = 0
+        for child in self.children:
+            passes, weight = max(passes, child.passes), max(weight, child.weight)
+        self.passes: int = passes + (op in LOOPS)
+        self.weight: int = weight + 1  # the longest chain
 
     @property
     def is_float(self) -> bool:
@@ -257,12 +260,14 @@ def walk(roots: Iterable[Expr], enter: Callable[[Expr], bool] = bool) -> list[Ex
     stack = [iter(list(roots))]
     path: list[Expr] = []
     while stack:
-        expr = next((child for child in stack[-1] if child not in seen and enter(child)), None)
-        if expr is not None:
-            path.append(expr)
-            stack.append(iter(expr.children))
-        elif stack.pop() and path:
-            seen[path.pop()] = None
+        for expr in stack[-1]:
+            if expr not in seen and enter(expr):
+                path.append(expr)
+                stack.append(iter(expr.children))
+                break
+        else:
+            if stack.pop() and path:
+                seen[path.pop()] = None
     return list(seen)
 
 

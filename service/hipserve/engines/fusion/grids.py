@@ -13,7 +13,7 @@ from hipserve.target import Target
 _WORTH_SPLITTING = 32768  # elements of one program, past which a second launch costs less than idle processors
 _MOST_THREADS = 1024
 _MOST_STAGED = 8  # loads of one step. More keep memory busy by themselves, and may share lines of the L1 cache
-_MOST_TOTALS = 80  # of one thread
+_MOST_TOTALS = 99  # of one thread
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -34,7 +34,7 @@ def inline(statements: Sequence[Work], escapes: Callable[[Buffer], bool]) -> lis
         for buffer in own:
             uses[buffer].append(statement)
     folded: dict[Buffer, Statement] = {}
-    reduced: dict[Buffer, int] = {}  # results of reductions and what is computed from them one to one, with its size
+    reduced: dict[Buffer, Statement] = {}  # the reduction that each is the result of, or computed from one to one
 
     def expand(_: Expr, buffer: Buffer, address: Index, mask: Expr) -> Expr:
         if buffer not in folded:
@@ -47,12 +47,20 @@ def inline(statements: Sequence[Work], escapes: Callable[[Buffer], bool]) -> lis
         if isinstance(statement, Statement):
             if any(buffer in folded for buffer in statement.reads):
                 statement.store = statement.store.rewritten({}, expand)
-            size, target = volume(statement.axes), statement.target
-            if statement.reduce or any(reduced.get(buffer) == size for buffer in statement.reads):
-                reduced[target] = size  # it comes for free at the end of the reduction's own kernel
-            elif writers[target] == 1 and not escapes(target) and _pays(statement, uses[target]):
+            target, size = statement.target, volume(statement.axes)
+            ends = {
+                each: reduced[each]
+                for each in statement.reads
+                if each in reduced and volume(reduced[each].axes) == size
+            }
+            # It is free at the end of the reduction's kernel. That of a product stores the narrowest form.
+            stays = any(not root.product or width(target.kind) < width(each.kind) for each, root in ends.items())
+            is_private = writers[target] == 1 and not escapes(target)
+            if is_private and not statement.reduce and not stays and _pays(statement, uses[target]):
                 folded[target] = statement
                 continue
+            if statement.reduce or ends:
+                reduced[target] = statement if statement.reduce else next(iter(ends.values()))
         kept.append(statement)
     return kept
 
@@ -79,7 +87,9 @@ def _pays(producer: Statement, readers: Sequence[Work]) -> bool:
         return True
     ops = sum(expr.op not in ("const", "cast", "soften") for expr in walk([store.value]))
     read = sum(volume(each.args[1].vars) * width(each.kind) for each in store.loads)
+    written = producer.size * width(producer.target.kind)
     is_small = 64 * producer.size <= max(sizes) or producer.size == 1
-    return ops * len(set(readers) if is_small else readers) <= _CHEAP_OPS and (
-        is_small or read <= 1.1 * producer.size * width(producer.target.kind)
-    )
+    if is_small:
+        return ops * len(set(readers)) <= _CHEAP_OPS
+    # A value that is spread out from far fewer bytes, as a one-hot mask is, saves all of its traffic.
+    return read <= 1.1 * written and ops * len(readers) <= _CHEAP_OPS * (4 if 64 * read <= written else 1)

@@ -56,6 +56,8 @@ class Kernel:
         """Add the statement if each of its points can be matched with one of ours."""
         if statement.product or (self.product and not any(buffer in self._written for buffer in statement.reads)):
             return False
+        if self.product and self.product.tiles.is_alone and not self._is_light(statement):
+            return False
         if (statement.unroll and (self.product or self.shape)) or self._repeated_ops(statement) > _MOST_REPEATED_OPS:
             return False
         if statement.reduce and not self._read_again.isdisjoint(statement.over):
@@ -79,6 +81,11 @@ class Kernel:
         if length := self._row_length():
             flat, self.rows, self.columns = self.rows, Var(self.rows.size // length), Var(length)
             self._rebind({flat: self.rows.index * length + self.columns.index})
+
+    def _is_light(self, statement: Statement) -> bool:
+        """Like a bias, it loads nothing of the kernel's own size and adds nothing up."""
+        others = (each.args[1] for each in statement.store.loads if each.args[0] not in self._written)
+        return not statement.reduce and all(volume(address.vars) < statement.size for address in others)
 
     def _repeated_ops(self, newcomer: Statement) -> int:
         """Where a thread computes several windows, the other nodes are written out again for each."""

@@ -16,7 +16,7 @@ from hipserve.engines.index import Var, volume
 from hipserve.target import Target
 
 Place = tuple[int, ...]  # in the order. What finishes a kernel comes right after it, as 3.1 comes before 4
-_MOST_MEMBERS = 40
+_MOST_MEMBERS = 64
 _MOST_OPS = 1200
 _MOST_BUFFERS = 128  # a kernel's arguments must fit 4 KiB
 _MOST_NEIGHBOURS = 64  # so that a tensor with thousands of readers does not make scheduling quadratic

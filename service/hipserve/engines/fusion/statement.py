@@ -53,6 +53,7 @@ class Tiles:
     stages: int
     splits: int = 1
     persistent: int = 0  # programs for each processor, where they loop over the tiles
+    is_alone: bool = False  # other large operands, and sums, wait for the next kernel
 
 
 @dataclass(frozen=True)

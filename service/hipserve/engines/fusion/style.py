@@ -12,6 +12,7 @@ class Style:
     stages: int = 3  # loads in flight in a reduction's loop
     held: int = 32768  # the most elements of a row, over all its loads, that stay in registers between passes
     rank: int = 0  # of a matrix product's tiles, in the model's order
+    other_epilogue: bool = False  # in the product's kernel if the model would keep it apart, and the reverse
     frugal: bool = False  # a product takes no scratch memory: it is not split, and no operand is copied
 
 
@@ -29,5 +30,6 @@ MEMORY_STYLES = (
 # A product's step has memory-bound kernels too, and a depthwise convolution has no others.
 PRODUCT_STYLES = (
     *(replace(style, rank=rank) for rank, style in enumerate(MEMORY_STYLES)),
+    Style(other_epilogue=True),
     Style(frugal=True),
 )

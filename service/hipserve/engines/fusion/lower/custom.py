@@ -1,10 +1,14 @@
 """The hipserve.* ops that take no index."""
 
-from hipserve.engines.fusion.expr import FLOAT32, INT32, INT64, const, make, number
-from hipserve.engines.fusion.program import Program
-from hipserve.engines.index import axes, flatten
+import itertools
+
+from hipserve.engines.fusion.expr import FLOAT32, INT32, INT64, below, const, inside, make, number, where
+from hipserve.engines.fusion.program import Coordinates, Program
+from hipserve.engines.index import Index, axes, flatten
 from hipserve.engines.layout import viewed
 from hipserve.graph import Concat, DataType, Random, View
+
+_MOST_SELECTED = 4
 
 
 def view(program: Program, node: View) -> None:
@@ -13,13 +17,24 @@ def view(program: Program, node: View) -> None:
 
 
 def concat(program: Program, node: Concat) -> None:
-    start = 0
-    for x in node.xs:
-        at = axes(x.dims)
-        program.write(
-            node.y, [index + start * (axis == node.axis) for axis, index in enumerate(at)], program.read(x, at)
-        )
-        start += x.dims[node.axis]
+    """A few pieces make one formula, which fuses like any other. Many are copied one by one."""
+    starts = [0, *itertools.accumulate(x.dims[node.axis] for x in node.xs)]
+
+    def moved(at: Coordinates, by: int) -> list[Index]:
+        return [index + by * (axis == node.axis) for axis, index in enumerate(at)]
+
+    if len(node.xs) > _MOST_SELECTED or any(x.value is not None or x.data_type != node.y.data_type for x in node.xs):
+        for x, start in zip(node.xs, starts, strict=False):
+            at = axes(x.dims)
+            program.write(node.y, moved(at, start), program.read(x, at))
+        return
+    at, value = axes(node.y.dims), None
+    for x, start in zip(node.xs, starts, strict=False):
+        own = moved(at, -start)
+        piece = program.read(x, own, inside(own, x.dims))
+        value = where(below(at[node.axis], start), value, piece) if value else piece
+    assert value
+    program.write(node.y, at, value)
 
 
 def random(program: Program, node: Random) -> None:

@@ -1,0 +1,45 @@
+"""What follows a product in its kernel, and whether it would be faster in a kernel of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hipserve.engines.dataflow import Dataflow
+from hipserve.graph import Batchnorm, BatchnormBackward, Node, Pointwise, Reduction, View
+
+_LONG_PRODUCT = 512  # terms
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """Bytes are for each element of the product."""
+
+    result: float  # bytes of the product in its own type
+    stored: float  # a guess: what follows usually narrows it
+    loaded: float  # bytes of other tensors of its size
+    sums: int  # over its rows
+    is_reduced: bool  # in any direction, so that some kernel reads the result again
+
+    @staticmethod
+    def after(anchor: Node, later: Sequence[Node], flow: Dataflow) -> Epilogue:
+        result, at_hand, loaded, sums, is_reduced = anchor.outputs[0], set(flow.writes[anchor]), {}, 0, False
+        for node in later:
+            large = {flow.operand(each).slot: each for each in node.inputs if each.size == result.size > 1}
+            if at_hand.isdisjoint(large):
+                continue
+            is_elementwise = isinstance(node, Pointwise | View)
+            if is_elementwise or _row_sums(node):
+                loaded |= {slot: tensor.data_type.bits / 8 for slot, tensor in large.items() if slot not in at_hand}
+            at_hand.update(flow.writes[node] if is_elementwise else ())
+            sums, is_reduced = sums + _row_sums(node), is_reduced or not is_elementwise
+        own = result.data_type.bits / 8
+        return Epilogue(own, min(own, 2) if later else own, sum(loaded.values()), sums, is_reduced)
+
+    def is_faster_apart(self, depth: int) -> bool:
+        """A long product has few programs on a processor, so its epilogue loads at a third of memory's speed."""
+        return depth >= _LONG_PRODUCT and (self.loaded >= 2 * self.result or (self.loaded > 0 and self.is_reduced))
+
+
+def _row_sums(node: Node) -> int:
+    return 2 if isinstance(node, Batchnorm | BatchnormBackward) else isinstance(node, Reduction) and 0 in node.axes
