@@ -73,12 +73,12 @@ def read(path: FilePath) -> tuple[dict[str, torch.Tensor], Progress]:
 def check_fit(what: str, found: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
     """Refuses the first difference."""
     for name in [*wanted, *found]:
-        theirs, ours = (describe(each.get(name)) for each in (found, wanted))
+        theirs, ours = (_describe(each.get(name)) for each in (found, wanted))
         if theirs != ours:
             raise InvalidRequest(f'{what} does not fit: "{name}" is {theirs} there, and {ours} in this trainer')
 
 
-def describe(value: Any) -> str:
+def _describe(value: Any) -> str:
     if hasattr(value, "dtype"):
         return f"{value.dtype} {list(value.shape if isinstance(value, torch.Tensor) else value.dims)}"
     return "missing" if value is None else str(value)

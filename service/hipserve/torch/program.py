@@ -18,11 +18,12 @@ MOST_PROGRAMS = 64
 Built = TypeVar("Built")
 
 
-def remember(table: dict[Hashable, Built], key: Hashable, built: Built) -> None:
+def remember(table: dict[Hashable, Built], key: Hashable, built: Built) -> Built:
     """The oldest gives way, so that ever new shapes cannot fill the device with bindings and constants."""
     table[key] = built
     if len(table) > MOST_PROGRAMS:
         del table[next(iter(table))]
+    return built
 
 
 def _assemble(state: State, results: Mapping[str, Value], writes: Mapping[str, Value]) -> Assembly:

@@ -1,21 +1,20 @@
 """Runs each whole training step as one plan."""
 
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from hipserve.client import Client, Plan
-from hipserve.errors import HipserveError, InvalidRequest, OutOfMemory, Overloaded, UnsupportedGraph
+from hipserve.errors import HipserveError, InvalidRequest, OutOfMemory, Overloaded
 from hipserve.torch import checkpoint
 from hipserve.torch.batch import Batch, arguments
-from hipserve.torch.compiled import Compiled, Remote
+from hipserve.torch.compiled import Compiled
 from hipserve.torch.optimizers import rules
 from hipserve.torch.prefetch import Prefetcher
 from hipserve.torch.program import Program, remember
-from hipserve.torch.update import Cohort, Updater, add_slots, slot_name
-from hipserve.torch.values import Value
+from hipserve.torch.resident import ResidentModel
+from hipserve.torch.update import Cohort, Updater, add_slots, slot_name, slots_in
 
 
 class _Step(NamedTuple):
@@ -51,15 +50,15 @@ class Trainer:
             raise InvalidRequest(f"accumulate is {accumulate!r}; it must be a count of batches, 1 or more")
         if clip_norm is not None and not clip_norm > 0:
             raise InvalidRequest(f"clip_norm is {clip_norm!r}; it must be positive, or None")
-        rules(optimizer)
-        self._remote = Remote(client, model, autocast, seed, device, knobs)
-        self._state, self._loss_fn, self._accumulate = self._remote.state, loss_fn, accumulate
-        self._names = _resident_names(model, self._remote.weights)
-        unlisted = self._remote.weights.keys() - self._names.values()  # a step may write these buffers too
+        rules(optimizer)  # refuses one that cannot be lowered, before any upload
+        self._resident = ResidentModel(client, model, autocast, seed, device, knobs)
+        self._state, self._loss_fn, self._accumulate = self._resident.state, loss_fn, accumulate
+        self._names = _state_dict_names(model, self._resident.weights)
+        unlisted = self._resident.weights.keys() - self._names.values()  # a step may write these buffers too
         self._saved_names = self._names | {f".buffer.{name}": name for name in unlisted}
-        self._updater = Updater(optimizer, self._remote.weights, clip_norm)
+        self._updater = Updater(optimizer, self._resident.weights, clip_norm)
         self._updater.adopt(self._state)
-        self._forward, self._prefetcher = Compiled(self._remote), Prefetcher(self._state)
+        self._forward, self._prefetcher = Compiled(self._resident), Prefetcher(self._state)
         self._built: dict[Hashable, _Step] = {}
         self._unanswered: _Sent | None = None
         self._failure: str | None = None
@@ -84,12 +83,13 @@ class Trainer:
             return self._send(self._unanswered)
         self._settle()
         updates = (self.steps + 1) % self._accumulate == 0
-        key = batch.signature, self._remote.modes(), self._updater.form(), updates
-        if key not in self._built or not self._updater.hold_together(self._built[key].cohorts or []):
-            remember(self._built, key, self._build(batch, updates))
-        step, feeds = self._built[key], batch.feeds(self._prefetcher.staged())
+        key = batch.signature, self._resident.modes(), self._updater.form(), updates
+        step = self._built.get(key)
+        if step is None or not self._updater.hold_together(step.cohorts or []):
+            step = remember(self._built, key, self._build(batch, updates))
+        feeds = batch.feeds(self._prefetcher.staged())
         feeds["scalars"] = self._updater.scalars(step.cohorts or [])
-        return self._send(_Sent(step, batch, step.program.request(feeds, self._remote.seed, self.steps)))
+        return self._send(_Sent(step, batch, step.program.request(feeds, self._resident.seed, self.steps)))
 
     def prefetch(self, loader: Iterable[Any]) -> Iterator[Any]:
         """The loader's batches, each uploaded during the step before its own."""
@@ -98,10 +98,10 @@ class Trainer:
     def eval(self, inputs: Any) -> Any:
         """The model's output in evaluation mode, on the weights as trained so far."""
         self._settle()
-        modes = {module: module.training for module in self._remote.model.modules()}
+        modes = {module: module.training for module in self._resident.model.modules()}
         args, kwargs = arguments(inputs)
         try:
-            self._remote.model.eval()
+            self._resident.model.eval()
             return self._forward(*args, **kwargs)
         finally:
             for module, training in modes.items():
@@ -121,23 +121,18 @@ class Trainer:
 
     def save(self, path: checkpoint.FilePath) -> None:
         self._settle()
-        updater, weights = self._updater, self._remote.weights
-        slots = [tuple(name.split(".", 3)[2:]) for name in self._state.inputs if name not in weights]
+        updater, slots = self._updater, slots_in(self._state)
         tensors = {name: self._state.read(resident) for name, resident in self._saved_names.items()}
         tensors |= {slot_name(*slot): self._state.read(slot_name(*slot)) for slot in slots}
-        groups = [
-            group | {"params": names}
-            for group, names in zip(updater.optimizer.param_groups, self._groups(), strict=True)
-        ]
         progress = checkpoint.Progress(
-            self.steps,
-            self._remote.seed,
-            type(updater.optimizer).__name__,
-            groups,
-            dict(updater.counts),
-            self._accumulate,
-            sorted(updater.pending),
-            slots,  # type: ignore[arg-type]
+            steps=self.steps,
+            seed=self._resident.seed,
+            optimizer=type(updater.optimizer).__name__,
+            groups=updater.named_groups(),
+            counts=dict(updater.counts),
+            accumulate=self._accumulate,
+            pending=sorted(updater.pending),
+            slots=slots,
         )
         checkpoint.write(path, tensors, progress)
 
@@ -148,62 +143,31 @@ class Trainer:
         slots = {slot_name(*slot): tensors.pop(slot_name(*slot)) for slot in progress.slots}
         what = f"the checkpoint {path}"
         checkpoint.check_fit(what, tensors, {name: state.inputs[resident] for name, resident in names.items()})
-        theirs = _setup(progress.optimizer, [group["params"] for group in progress.groups], progress.accumulate)
-        checkpoint.check_fit(what, theirs, _setup(type(updater.optimizer).__name__, self._groups(), self._accumulate))
+        theirs = _setup(progress.optimizer, progress.groups, progress.accumulate)
+        ours = _setup(type(updater.optimizer).__name__, updater.named_groups(), self._accumulate)
+        checkpoint.check_fit(what, theirs, ours)
 
         self._failure, self._unanswered = "loading a checkpoint was cut short", None
-        weights = {name: state.inputs[name] for name in self._remote.weights}
+        weights = {name: state.inputs[name] for name in self._resident.weights}
         state.free()
         state.inputs, self._built = dict(weights), {}
         self._prefetcher.forget()
-        self._forward = Compiled(self._remote)
+        self._forward = Compiled(self._resident)
         state.add(weights)
         add_slots(state, progress.slots)
         state.write({resident: tensors[name] for name, resident in names.items()} | slots)
-        for group, saved in zip(updater.optimizer.param_groups, progress.groups, strict=True):
-            group |= {key: tuple(each) if key == "betas" else each for key, each in saved.items() if key != "params"}
-        updater.counts, updater.pending = defaultdict(int, progress.counts), frozenset(progress.pending)
-        self.steps, self._remote.seed, self._failure = progress.steps, progress.seed, None
-
-    def _groups(self) -> list[list[str]]:
-        members, groups = self._updater.members(), range(len(self._updater.optimizer.param_groups))
-        return [[name for name, (position, _) in members.items() if position == group] for group in groups]
+        updater.restore(progress.groups, progress.counts, progress.pending)
+        self.steps, self._resident.seed, self._failure = progress.steps, progress.seed, None
 
     def _build(self, batch: Batch, updates: bool) -> _Step:
-        loss, gradients, written = self._differentiate(batch)
+        names = [name for name, (_, parameter) in self._updater.members().items() if parameter.requires_grad]
+        loss, gradients, written = self._resident.differentiate(batch, self._loss_fn, names, self._accumulate)
         if updates:
             writes, cohorts = self._updater.apply(self._state, {**self._state.inputs, **written}, gradients)
         else:
             writes, cohorts = self._updater.accumulate(self._state, gradients), None
-        program = Program(self._state, {"loss": loss}, written | writes, self._remote.knobs)
+        program = Program(self._state, {"loss": loss}, written | writes, self._resident.knobs)
         return _Step(program, frozenset(gradients), cohorts)
-
-    def _differentiate(self, batch: Batch) -> tuple[Value, dict[str, Value], dict[str, Value]]:
-        """The loss, the gradients by parameter, and the state that the forward pass wrote."""
-        remote, capture = self._remote, self._remote.capture()
-        args, kwargs, target = batch.fakes(capture.tracer)
-        names = [name for name, (_, parameter) in self._updater.members().items() if parameter.requires_grad]
-
-        def forward_and_backward() -> tuple[torch.Tensor, Iterable[torch.Tensor | None]]:
-            with torch.enable_grad():
-                with remote.autocast():
-                    loss = self._loss_fn(remote.model(*args, **kwargs), target)
-                if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-                    raise InvalidRequest(
-                        f"loss_fn gave {checkpoint.describe(loss)}; it must give a tensor of one number"
-                    )
-                if not (names and loss.requires_grad):
-                    return loss, [None] * len(names)
-                parameters = [capture.weights[name] for name in names]
-                return loss, torch.autograd.grad(loss / self._accumulate, parameters, allow_unused=True)
-
-        loss, found = capture.run(forward_and_backward)
-        gradients = {
-            name: capture.tracer.read(each) for name, each in zip(names, found, strict=True) if each is not None
-        }
-        if not gradients:
-            raise UnsupportedGraph("the loss depends on no parameter of the optimizer that requires a gradient")
-        return capture.tracer.read(loss), gradients, capture.written()
 
     def _send(self, sent: _Sent) -> float:
         """If no answer comes, the step stays unanswered: sending it again is safe."""
@@ -215,12 +179,8 @@ class Trainer:
             if not isinstance(error, Overloaded | OutOfMemory):  # those two promise that nothing was written
                 self._failure = f"step {self.steps + 1} failed ({error})"
             raise
-        updater, step = self._updater, sent.step
         self._unanswered, self.steps = None, self.steps + 1
-        updater.pending = updater.pending | step.learned if step.cohorts is None else frozenset()
-        for _, names in step.cohorts or []:
-            updater.counts.update(dict.fromkeys(names, updater.counts[names[0]] + 1))
-        updater.optimizer._opt_called = True  # type: ignore[attr-defined]  # or a scheduler warns that it comes first
+        self._updater.record(sent.step.learned, sent.step.cohorts)
         return float(self._reply["loss"].item())
 
     def _settle(self) -> None:
@@ -230,13 +190,15 @@ class Trainer:
             raise InvalidRequest(f"the state may be half written, because {self._failure}; load a checkpoint")
 
 
-def _resident_names(model: torch.nn.Module, weights: Mapping[str, torch.Tensor]) -> dict[str, str]:
+def _state_dict_names(model: torch.nn.Module, weights: Mapping[str, torch.Tensor]) -> dict[str, str]:
     """For each name of the `state_dict`, that of the resident tensor: they differ where weights are tied."""
     resident = {id(tensor): name for name, tensor in weights.items()}
     entries = model.state_dict(keep_vars=True).items()
     return {name: resident[id(tensor)] for name, tensor in entries if id(tensor) in resident}
 
 
-def _setup(optimizer: str, groups: list[list[str]], accumulate: int) -> dict[str, str]:
-    places = {name: f"in parameter group {position}" for position, names in enumerate(groups) for name in names}
+def _setup(optimizer: str, groups: list[dict[str, Any]], accumulate: int) -> dict[str, str]:
+    places = {
+        name: f"in parameter group {position}" for position, group in enumerate(groups) for name in group["params"]
+    }
     return {"optimizer": optimizer, "accumulate": str(accumulate), "groups": str(len(groups))} | places

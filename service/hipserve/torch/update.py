@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from hipserve.torch.optimizers import Values, rules
 from hipserve.torch.state import State
 from hipserve.torch.values import Input, Value, concat, full, narrow, pointwise, reduce, replacing, reshape
 
-SUM = "gradient_sum"
+GRADIENT_SUM = "gradient_sum"
 
 Cohort = tuple[int, list[str]]  # a group's position, and parameters of it that have had equally many updates
 
@@ -20,6 +21,12 @@ Cohort = tuple[int, list[str]]  # a group's position, and parameters of it that 
 def slot_name(slot: str, weight: str) -> str:
     """No `state_dict` has a name that starts with a dot."""
     return f".optimizer.{slot}.{weight}"
+
+
+def slots_in(state: State) -> list[tuple[str, str]]:
+    """The arguments of `slot_name` for each slot that the state has."""
+    parts = [name.split(".", 3) for name in state.inputs if name.startswith(".")]
+    return [(slot, weight) for _, _, slot, weight in parts]
 
 
 class Updater:
@@ -55,6 +62,26 @@ class Updater:
                 members[name] = position, parameter
         return members
 
+    def named_groups(self) -> list[dict[str, Any]]:
+        """`param_groups`, with names for the parameters."""
+        members = self.members().items()
+        return [
+            group | {"params": [name for name, (own, _) in members if own == position]}
+            for position, group in enumerate(self.optimizer.param_groups)
+        ]
+
+    def restore(self, groups: list[dict[str, Any]], counts: Mapping[str, int], pending: Iterable[str]) -> None:
+        for group, saved in zip(self.optimizer.param_groups, groups, strict=True):
+            group |= {key: tuple(each) if key == "betas" else each for key, each in saved.items() if key != "params"}
+        self.counts, self.pending = defaultdict(int, counts), frozenset(pending)
+
+    def record(self, learned: frozenset[str], cohorts: list[Cohort] | None) -> None:
+        """A step is done. Without cohorts, it only added up the gradients of `learned`."""
+        self.pending = self.pending | learned if cohorts is None else frozenset()
+        for _, names in cohorts or []:
+            self.counts.update(dict.fromkeys(names, self.counts[names[0]] + 1))
+        self.optimizer._opt_called = True  # type: ignore[attr-defined]  # or a scheduler warns that it comes first
+
     def adopt(self, state: State) -> None:
         """Carries on from steps that the optimizer has taken itself."""
         taken: dict[tuple[str, str], torch.Tensor] = {}
@@ -66,16 +93,19 @@ class Updater:
         state.write({slot_name(*key): tensor for key, tensor in taken.items()})
 
     def accumulate(self, state: State, gradients: Values) -> Values:
-        add_slots(state, [(SUM, name) for name in gradients])
-        return {slot_name(SUM, name): state.inputs[slot_name(SUM, name)] + each for name, each in gradients.items()}
+        add_slots(state, [(GRADIENT_SUM, name) for name in gradients])
+        return {
+            slot_name(GRADIENT_SUM, name): state.inputs[slot_name(GRADIENT_SUM, name)] + each
+            for name, each in gradients.items()
+        }
 
     def apply(self, state: State, weights: Values, gradients: Values) -> tuple[Values, list[Cohort]]:
         """The next values of the state, and the cohorts that `scalars` needs."""
         writes, gradients = {}, dict(gradients)
         for name in sorted(self.pending):
-            total = state.inputs[slot_name(SUM, name)]
+            total = state.inputs[slot_name(GRADIENT_SUM, name)]
             gradients[name] = total + gradients[name] if name in gradients else total
-            writes[slot_name(SUM, name)] = replacing(total, full((), 0, total.dtype))
+            writes[slot_name(GRADIENT_SUM, name)] = replacing(total, full((), 0, total.dtype))
         if self._clip_norm is not None:
             gradients = _clipped(gradients, self._clip_norm)
         members, forms, alike = self.members(), rules(self.optimizer), defaultdict(list)

@@ -1,4 +1,4 @@
-"""Functions that are replaced above autograd, because PyTorch would take them apart for a CPU."""
+"""Functions that are replaced above autograd, where the ops that PyTorch picks for a CPU would make a poor graph."""
 
 import inspect
 import math
@@ -64,7 +64,7 @@ def instance_norm(input: Tensor, *, weight: Tensor | None, bias: Tensor | None, 
     """PyTorch merges the batch with the channels, which transposes an image that lies channels last."""
     if others["running_mean"] is None and others["use_input_stats"]:
         return functional.group_norm(input, input.shape[1], weight, bias, eps)
-    return _entered(functional.instance_norm)(input, weight=weight, bias=bias, eps=eps, **others)
+    return _body_of(functional.instance_norm)(input, weight=weight, bias=bias, eps=eps, **others)
 
 
 def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
@@ -79,7 +79,7 @@ def cross_entropy(
     fits = input.ndim > 1 and target.shape == input[:, 0].shape and target.dtype is torch.int64
     if not fits or reduction not in ("none", "sum", "mean") or any(each is not None for each in others.values()):
         options = {"ignore_index": ignore_index, "reduction": reduction, "label_smoothing": label_smoothing}
-        return _entered(functional.cross_entropy)(input, target, **options, **others)
+        return _body_of(functional.cross_entropy)(input, target, **options, **others)
     logits, counts = input.to(wide(input.dtype)), target != ignore_index
     largest = logits.detach().amax(1, keepdim=True)
     scores = logits.gather(1, target.where(counts, 0)[:, None]) - largest
@@ -138,14 +138,14 @@ def multi_head_attention(*args: Any, **kwargs: Any) -> Any:
     is_usual = all(bound.arguments[name] is None or bound.arguments[name] is False for name in _UNUSUAL)
     is_plain = given.query is given.key is given.value and not (given.use_separate_proj_weight or given.is_causal)
     if not (is_usual and is_plain and given.query.ndim == 3 and given.query.transpose(0, 1).is_contiguous()):
-        return _entered(functional.multi_head_attention_forward)(*args, **kwargs)
+        return _body_of(functional.multi_head_attention_forward)(*args, **kwargs)
     packed = functional.linear(given.query.transpose(0, 1), given.in_proj_weight, given.in_proj_bias)
     q, k, v = (part.unflatten(2, (given.num_heads, -1)).transpose(1, 2) for part in packed.chunk(3, 2))
     heads = attention(q, k, v, dropout_p=given.dropout_p if given.training else 0.0).transpose(1, 2).flatten(2)
     return functional.linear(heads, given.out_proj_weight, given.out_proj_bias).transpose(0, 1), None
 
 
-def _entered(function: Any) -> Callable[..., Any]:
+def _body_of(function: Any) -> Callable[..., Any]:
     """A copy that runs its body under the mode. The original hands itself to the mode, which then sees no more."""
     names = function.__globals__ | dict.fromkeys(
         ["has_torch_function", "has_torch_function_variadic"], lambda *_: False
@@ -164,7 +164,7 @@ _SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     functional.rms_norm: rms_norm,
     torch._weight_norm: weight_norm,
     functional.multi_head_attention_forward: multi_head_attention,
-    torch.autograd.grad: _entered(torch.autograd.grad),  # activation checkpointing runs layers again in there
+    torch.autograd.grad: _body_of(torch.autograd.grad),  # activation checkpointing runs layers again in there
 }
 
 

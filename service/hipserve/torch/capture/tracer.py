@@ -17,7 +17,7 @@ from hipserve.torch.lowering.creation import UNIFORM
 from hipserve.torch.values import Constant, Input, Value, cast, constant, reshape, view
 
 aten = torch.ops.aten
-Op = Any  # an overload, such as aten.add.Tensor
+Overload = Any  # such as aten.add.Tensor
 
 _CPU = torch.device("cpu")
 _DATA_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -25,19 +25,25 @@ _OUT_OF_PLACE = {"normal_": "normal_functional"}
 _MOST_SEEDS = 2**31
 
 
-def each(kind: type, function: Callable[[Any], Any], argument: Any) -> Any:
-    """Maps over an op's arguments or results."""
+def _map_all(kind: type, function: Callable[[Any], Any], argument: Any) -> Any:
+    """Applies the function to everything of that kind in an op's arguments or results, faster than pytree."""
     if isinstance(argument, kind):
         return function(argument)
     if isinstance(argument, dict):
-        return {name: each(kind, function, item) for name, item in argument.items()}
+        return {name: _map_all(kind, function, item) for name, item in argument.items()}
     if isinstance(argument, list | tuple):
-        return [each(kind, function, item) for item in argument]
+        return [_map_all(kind, function, item) for item in argument]
     return argument
 
 
+def _is_known(argument: Any) -> bool:
+    if isinstance(argument, list):
+        return all(map(_is_known, argument))
+    return isinstance(argument, Constant) or not isinstance(argument, Value)
+
+
 @cache
-def _is_composite(op: Op) -> bool:
+def _is_composite(op: Overload) -> bool:
     """Whether it is only another spelling of other ops."""
     has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
     return has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")
@@ -54,7 +60,7 @@ class Tracer(TorchDispatchMode):
         self._fake_mode = FakeTensorMode()
         self._modules, self._state = modules, {tensor.untyped_storage(): name for name, tensor in state.items()}
         self._draws: dict[int, int] = {}
-        self._stack: list[Op] = []  # the op that the code called, then those that it decomposes into
+        self._stack: list[Overload] = []  # the op that the code called, then those that it decomposes into
         self._origins: dict[int, torch.nn.Module | None] = {}  # by the number of an autograd node
 
     def tensor(self, value: Value, strides: Sequence[int] | None = None) -> torch.Tensor:
@@ -65,12 +71,12 @@ class Tracer(TorchDispatchMode):
         return fake
 
     def read(self, tensor: torch.Tensor) -> Value:
-        return self.memory.read(self._own(tensor))
+        return self.memory.read(self._as_fake(tensor))
 
     def finish(self) -> None:
         self.seeds.dims = (len(self._draws),)
 
-    def __torch_dispatch__(self, op: Op, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: Overload, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if op is torch.ops.prim.device.default:
             return _CPU
         if (number := torch.autograd._get_sequence_nr() - 1) not in self._origins:
@@ -83,31 +89,31 @@ class Tracer(TorchDispatchMode):
         finally:
             self._stack.pop()
 
-    def _trace(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _trace(self, op: Overload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if op is aten.lift_fresh.default:
-            return self._known(args[0]) if not isinstance(args[0], FakeTensor) else args[0]
+            return self._constant(args[0]) if not isinstance(args[0], FakeTensor) else args[0]
         name = op._schema.name.removeprefix("aten::")
-        args, kwargs = each(torch.Tensor, self._own, (args, kwargs))
+        args, kwargs = _map_all(torch.Tensor, self._as_fake, (args, kwargs))
         if op.namespace == "prims":
-            return self._expand(op.overloadpacket.impl_aten, args, kwargs)
+            return self._run_traced(op.overloadpacket.impl_aten, args, kwargs)
         if _is_composite(op):
-            return self._expand(op.decompose, args, kwargs)
+            return self._run_traced(op.decompose, args, kwargs)
         if op.is_view or torch.Tag.inplace_view in op.tags or name == "_unsafe_view":
             with self._fake_mode:
                 return (aten.view.default if name == "_unsafe_view" else op)(*args, **kwargs)
         if op._schema.is_mutable:
             return self._mutate(op, name, args, kwargs)
-        operands: list[Value] = []
-        values, options = each(torch.Tensor, lambda t: operands.append(v := self.memory.read(t)) or v, (args, kwargs))  # type: ignore[func-returns-value]
+        values, options = _map_all(torch.Tensor, self.memory.read, (args, kwargs))
         is_random = torch.Tag.nondeterministic_seeded in op.tags
-        is_known = all(isinstance(operand, Constant) for operand in operands)
-        if is_known and op.namespace == "aten" and not is_random and name not in UNIFORM:
-            real, real_options = each(Constant, lambda value: value.data, (values, options))
-            results = each(torch.Tensor, self._known, op(*real, **real_options))
+        if _is_known([*values, *options.values()]) and op.namespace == "aten" and not is_random and name not in UNIFORM:
+            real, real_options = _map_all(Constant, lambda value: value.data, (values, options))
+            results = _map_all(torch.Tensor, self._constant, op(*real, **real_options))
             return tuple(results) if len(op._schema.returns) > 1 else results
         return self._lower(op, name, args, kwargs, values, options)
 
-    def _lower(self, op: Op, name: str, args: Sequence[Any], kwargs: Any, values: Sequence[Any], options: Any) -> Any:
+    def _lower(
+        self, op: Overload, name: str, args: Sequence[Any], kwargs: Any, values: Sequence[Any], options: Any
+    ) -> Any:
         if name.startswith("_assert"):
             return None
         if name not in LOWERINGS and _DATA_DEPENDENT.intersection(op.tags):
@@ -127,13 +133,13 @@ class Tracer(TorchDispatchMode):
             call = Call(out, self._seed, lambda position, value: self._store(args[position], value))
             lowered = LOWERINGS[name](call, *values, **options)
         if lowered is NotImplemented:
-            lowered = each(torch.Tensor, self.read, self._expand(decomposition_table[op], args, kwargs))
+            lowered = _map_all(torch.Tensor, self.read, self._run_traced(decomposition_table[op], args, kwargs))
         for fake, value in zip(fakes, [lowered] if isinstance(lowered, Value) else lowered, strict=True):
             if fake is not None and fake.numel():
                 self._store(fake, value)
         return out
 
-    def _mutate(self, op: Op, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor:
+    def _mutate(self, op: Overload, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor:
         written = [argument.name for argument in op._schema.arguments if argument.is_write]
         functional = getattr(aten, _OUT_OF_PLACE.get(name, name.removesuffix("_")), None)
         if written not in (["self"], ["out"]) or functional is None or op.namespace != "aten":
@@ -141,16 +147,16 @@ class Tracer(TorchDispatchMode):
         target = kwargs.pop("out") if written == ["out"] else args[0]
         # The dispatcher leaves defaults out, and the other form may have others: bernoulli_ has 0.5, bernoulli none.
         args = [*args, *(rest.default_value for rest in op._schema.arguments[len(args) :] if not rest.kwarg_only)]
-        result = self._expand(
-            *((aten.expand, (args[1], target.shape), {}) if name == "copy_" else (functional, args, kwargs))
-        )
+        if name == "copy_":
+            functional, args, kwargs = aten.expand, [args[1], target.shape], {}
+        result = self._run_traced(functional, args, kwargs)
         if result.shape != target.shape:
             raise Refusal(f"its result has the shape {list(result.shape)}, but its target {list(target.shape)}")
         if target.numel():
             self._store(target, self.read(result))
         return target
 
-    def _expand(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _run_traced(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         with self:
             return function(*args, **kwargs)
 
@@ -161,17 +167,17 @@ class Tracer(TorchDispatchMode):
             raise Refusal("its result is complex")
         self.memory.write(tensor, cast(reshape(value, tensor.shape), tensor.dtype))
 
-    def _own(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _as_fake(self, tensor: torch.Tensor) -> torch.Tensor:
         if isinstance(tensor, FakeTensor):
             return tensor
         if tensor not in self.outsiders:
             if tensor.numel() and (name := self._state.get(tensor.untyped_storage())):
                 raise Refusal(f'it reads "{name}" through a reference of its own; get it from the model at each call')
-            self.outsiders[tensor] = self._known(tensor)
+            self.outsiders[tensor] = self._constant(tensor)
             self._read_only.add(self.outsiders[tensor].untyped_storage())
         return self.outsiders[tensor]
 
-    def _known(self, data: torch.Tensor) -> torch.Tensor:
+    def _constant(self, data: torch.Tensor) -> torch.Tensor:
         return self.tensor(constant(data.detach().to(_CPU, copy=True)))
 
     def _seed(self) -> Value:

@@ -144,7 +144,7 @@ def index_add(call: Call, x: Value, dim: int, index: Value, updates: Value, alph
     return x + spread(updates, _not_negative(index, x.dims[dim]), x.dims, dim % x.rank) * alpha
 
 
-def _along(x: Value, dim: int, index: Value) -> Value:
+def _positions(x: Value, dim: int, index: Value) -> Value:
     """The row-major positions in x that `gather` and `scatter` mean. A bad index lands past the end."""
     axis, strides, index = dim % x.rank, row_major(x.dims), cast(index, torch.int64)
     others = [coordinates(index.dims, each).data * strides[each] for each in range(x.rank) if each != axis]
@@ -160,7 +160,7 @@ def _leading(updates: Value, dims: Dims) -> Value:
 
 @lowers("gather")
 def gather(call: Call, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
-    return take(reshape(x, [x.size]), _along(x, dim, index))
+    return take(reshape(x, [x.size]), _positions(x, dim, index))
 
 
 def _hits(x: Value, axis: int, index: Value) -> Value:
@@ -175,7 +175,7 @@ def scatter_add(call: Call, x: Value, dim: int, index: Value, updates: Value) ->
     axis, updates = dim % x.rank, _leading(updates, index.dims)
     if index.dims == with_extent(x.dims, axis, 1):  # as in the gradient of picking a label's score
         return where(_hits(x, axis, index), updates, 0, x.dtype) + x
-    return x + reshape(spread(updates, _along(x, dim, index), (x.size,)), x.dims)
+    return x + reshape(spread(updates, _positions(x, dim, index), (x.size,)), x.dims)
 
 
 @lowers("scatter")

@@ -21,12 +21,12 @@ from hipserve.torch.values import Dims, Value, expand, full, node, pointwise, re
 _RUNNING_MEAN, _RUNNING_VARIANCE = 3, 4  # among the arguments, which the op's schema does not mark as written
 
 
-def _or(parameter: Value | None, number: float, dims: Dims, x: Value) -> Value:
+def _or_filled(parameter: Value | None, number: float, dims: Dims, x: Value) -> Value:
     return parameter or full(dims, number, wide(x.dtype))
 
 
 def _channels(parameter: Value | None, default: float, x: Value) -> Value:
-    return per_channel(_or(parameter, default, x.dims[1:2], x), x)
+    return per_channel(_or_filled(parameter, default, x.dims[1:2], x), x)
 
 
 @lowers("native_batch_norm")
@@ -89,8 +89,8 @@ def layer_norm(
         Layernorm,
         {"y": call.shape, "mean": statistic, "inv_variance": statistic},
         x=x,
-        scale=_or(weight, 1, tuple(dims), x),
-        bias=_or(bias, 0, tuple(dims), x),
+        scale=_or_filled(weight, 1, tuple(dims), x),
+        bias=_or_filled(bias, 0, tuple(dims), x),
         epsilon=full((), epsilon, wide(x.dtype)),
         normalized_dim_count=len(dims),
     )
@@ -107,7 +107,7 @@ def layer_norm_backward(
     weight: Value | None,
     *_: Any,
 ) -> Sequence[Value]:
-    scale = _or(weight, 1, tuple(dims), x)
+    scale = _or_filled(weight, 1, tuple(dims), x)
     outputs = {"dx": (x.dims, x.dtype), "dscale": (scale.dims, scale.dtype), "dbias": (scale.dims, scale.dtype)}
     saved = {"mean": uncast(mean), "inv_variance": uncast(inv_variance)}
     return node(

@@ -30,7 +30,7 @@ _ON_BOOLEANS = {
 _GELU = {"none": "GELU", "tanh": "GELU_APPROX_TANH"}
 
 
-def _mode(mode: str, call: Call, *operands: Operand) -> Value:
+def _one_node(mode: str, call: Call, *operands: Operand) -> Value:
     return pointwise(mode, *operands, dtype=call.dtype)
 
 
@@ -44,10 +44,10 @@ def _scaled(mode: str, call: Call, x: Operand, y: Operand, alpha: float = 1) -> 
     return pointwise(mode, x, y if alpha == 1 else y * alpha, dtype=call.dtype)
 
 
-for _name, _each in _MODES.items():
-    lowers(_name)(partial(_mode, _each))
-for _name, _each in _ON_BOOLEANS.items():
-    lowers(_name)(partial(_bitwise, _each))
+for _name, _mode in _MODES.items():
+    lowers(_name)(partial(_one_node, _mode))
+for _name, _mode in _ON_BOOLEANS.items():
+    lowers(_name)(partial(_bitwise, _mode))
 lowers("add")(partial(_scaled, "ADD"))
 lowers("sub")(partial(_scaled, "SUB"))
 

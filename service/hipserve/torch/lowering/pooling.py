@@ -81,7 +81,7 @@ def _average_pool_backward(spatial: int, call: Call, dy: Value, x: Value, *setti
     return node(ResampleBwd, {"dx": (x.dims, x.dtype)}, dy=dy, **_average_window(x, dy.dims, *settings))[0]
 
 
-def _adapted(spatial: int, x: Value, pooled: Extents) -> tuple[Dims, Dims] | None:
+def _even_window(spatial: int, x: Value, pooled: Extents) -> tuple[Dims, Dims] | None:
     """The window and the stride of adaptive pooling, if all its windows are alike."""
     pairs = list(zip(x.dims[-spatial:], pooled[-spatial:], strict=True))
     sizes = tuple(extent // count for extent, count in pairs)
@@ -89,26 +89,26 @@ def _adapted(spatial: int, x: Value, pooled: Extents) -> tuple[Dims, Dims] | Non
 
 
 def _adaptive_average(spatial: int, call: Call, x: Value, pooled: Extents) -> Value:
-    if window := _adapted(spatial, x, call.dims):
+    if window := _even_window(spatial, x, call.dims):
         return _average_pool(spatial, call, x, *window)
     return resized(x, pooled, list(map(averaging_taps, x.dims[-spatial:], pooled)))
 
 
 def _adaptive_average_backward(spatial: int, call: Call, dy: Value, x: Value) -> Value:
-    if window := _adapted(spatial, x, dy.dims):
+    if window := _even_window(spatial, x, dy.dims):
         return _average_pool_backward(spatial, call, dy, x, *window)
     taps = map(averaging_taps, x.dims[-spatial:], dy.dims[-spatial:])
     return resized(dy, x.dims[-spatial:], [each.transposed() for each in taps])
 
 
 def _adaptive_max(spatial: int, call: Call, x: Value, pooled: Extents) -> Sequence[Value]:
-    if not (window := _adapted(spatial, x, call.dims)):
+    if not (window := _even_window(spatial, x, call.dims)):
         raise Refusal(f"pooling {list(x.dims[-spatial:])} to {list(pooled)} takes uneven windows; choose divisors")
     return _max_pool(spatial, call, x, *window)
 
 
 def _adaptive_max_backward(spatial: int, call: Call, dy: Value, x: Value, index: Value) -> Value:
-    return _max_pool_backward(spatial, call, dy, x, *_adapted(spatial, x, dy.dims) or (), index)
+    return _max_pool_backward(spatial, call, dy, x, *_even_window(spatial, x, dy.dims) or (), index)
 
 
 for _spatial in (2, 3):

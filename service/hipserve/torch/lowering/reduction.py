@@ -48,7 +48,7 @@ def top(call: Call, x: Value, count: int, dim: int = -1, largest: bool = True, *
     """Finds the best of what is left, `count` times. NaN counts as infinity."""
     if count > MOST_PICKS:
         raise Refusal(f"k is {count}; the limit is {MOST_PICKS}")
-    axis, indices = dim % x.rank, []
+    axis, indices = dim % x.rank, list[Value]()
     if x.dtype.is_floating_point:
         keys, worst = where(x.ne(x), math.inf, x), -math.inf if largest else math.inf
     else:
