@@ -55,8 +55,8 @@ def summary(array: "np.ndarray") -> dict[str, Any]:
     import numpy as np
 
     with np.errstate(all="ignore"):
-        values = array.astype(np.float64)
-        return {"min": float(values.min()), "mean": float(values.mean()), "max": float(values.max())}
+        least, total, most = (float(each.reduce(array, None, np.float64)) for each in (np.minimum, np.add, np.maximum))
+    return {"min": least, "mean": total / array.size, "max": most}
 
 
 def load_tensors(path: Path) -> dict[str, "np.ndarray"]:
