@@ -97,6 +97,17 @@ def steps_from_client():
     return table(["Case", "Wall time of `Trainer.step`, by where the batch is", "Peak device memory, GB"], rows)
 
 
+def paths():
+    def row(case):
+        first, *tenfold = case["milliseconds"]
+        size = f"{case['size']:,} {case['unit']}" if tenfold else ""
+        growth = [f"{tenfold[0]:,.1f}", f"{tenfold[0] / first:.1f}x"] if tenfold else ["", ""]
+        return [f"`{case['name']}`", size, f"{first:,.1f}", *growth]
+
+    header = ["Case", "Size", "Time", "At ten times the size", "Growth"]
+    return f"{machine('paths')}\n\n{table(header, map(row, cases('paths')))}"
+
+
 def cpu():
     report, groups = results("cpu"), {}
     for name, row in report["kernels"].items():
@@ -126,6 +137,7 @@ SECTIONS = {
     "service-cpu": lambda: against_each_peer("service-cpu"),
     "steps": lambda: against_each_peer("steps", 1000, 2),
     "steps-from-client": steps_from_client,
+    "paths": paths,
     "cpu": cpu,
 }
 
