@@ -144,3 +144,33 @@ def test_every_process_writes_the_same_kernels():
         for seed in "12"
     )
     assert first == second
+
+
+@pytest.mark.parametrize("mode", ["maxpool", "avgpool_exclude_padding"])
+@pytest.mark.parametrize("image, window, padding", [((5, 6), (5, 6), 0), ((9, 8), (11, 3), 1), ((9, 8), (8, 8), 0)])
+def test_pooling_with_a_lone_window(run_gpu, mode, image, window, padding):
+    graph, dims, geometry = Graph(), (2, 3, *image), {"stride": 2, "padding": padding}
+    y, index = graph.resample_fwd(graph.tensor("x", dims), mode, window, mode == "maxpool", **geometry)
+    graph.resample_bwd(y.set_output(), mode, window, dims, index=index, **geometry).set_output()
+    check(run_gpu, graph)
+
+
+def test_the_gradient_of_global_pooling_visits_each_element_once():
+    graph, dims = Graph(), (8, 16, 56, 56)
+    graph.resample_bwd(graph.tensor("dy", (8, 16, 1, 1)), "avgpool_include_padding", 56, dims, stride=1).set_output()
+    ((call,),) = (step.calls for step in draft(graph.validate(), GFX942).plan.steps)
+    assert call.grid[0] * call.block <= np.prod(dims)
+
+
+@pytest.mark.parametrize(
+    "a, b", [((400, 3, 3), (400, 3, 3)), ((1, 5000), (5000, 1)), ((70, 90), (90, 1)), ((1, 90), (90, 70))]
+)
+def test_products_that_would_fill_no_tile_are_plain_sums(run_gpu, a, b):
+    graph = Graph(io_data_type="bfloat16")
+    graph.relu(graph.matmul(graph.tensor("a", a), graph.tensor("b", b))).set_output()
+    assert all("tl.dot" not in source.text for source in run_gpu.draft(graph).sources.values())
+    check(run_gpu, graph)
+
+
+def test_the_pieces_of_a_wide_concat_share_a_launch():
+    assert [len(step.calls) for step in draft(built(wide_concat, 24), GFX942).plan.steps] == [1]

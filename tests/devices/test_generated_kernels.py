@@ -2,7 +2,7 @@
 
 import pytest
 
-from hipserve.engines.contraction import convolution, product
+from hipserve.engines.contraction import convolution, factors, product
 from hipserve.engines.contraction.epilogue import Epilogue
 from hipserve.engines.fusion import grids
 from hipserve.engines.numpy import reference
@@ -118,7 +118,7 @@ def test_a_float32_factor_that_lies_along_the_sum_is_transposed(run_gpu, rows, c
 
 @pytest.mark.parametrize("seed", seeded(24, 90))
 def test_float32_products_with_a_transposed_factor(run_gpu, monkeypatch, seed):
-    monkeypatch.setattr(product, "_WORTH_A_LAUNCH", 0)
+    monkeypatch.setattr(factors, "_WORTH_A_LAUNCH", 0)
     assert_right(run_gpu, *FAMILIES["conv" if seed % 4 else "matmul"](seed, "float32"))
 
 
@@ -151,7 +151,7 @@ def test_random_graphs_with_their_epilogues_apart(run_gpu, monkeypatch, seed):
 def test_a_concat_between_other_nodes(run_gpu, seed):
     """A piece's formula is worked out beyond its own edges too. There it must neither load nor leak a NaN."""
     case = Case(seed)
-    graph, dims, axis = case.graph, list(case.dims(3, high=9)), case.between(0, 2)
+    graph, dims, axis = case.graph, list(case.dims(3, 2, 9)), case.between(0, 2)
     pieces = []
     for number in range(case.between(2, 5)):
         dims[axis] = case.between(1, 9)

@@ -255,13 +255,9 @@ def test_no_hip_launch_has_more_than_2_to_the_32_threads_on_an_axis(op):
 
 def test_a_scaled_softmax_of_huge_values_is_finite(run):
     """Both readers of the product must see it rounded, or the difference at the maximum is not zero."""
-
-    def build(g, x):
-        scaled = g.mul(x, 0.3)
-        weights = g.exp(g.sub(scaled, g.reduction(scaled, "max", axes=[1])))
-        return g.div(weights, g.reduction(weights, "add", axes=[1]))
-
     graph = Graph(io_data_type="float32")
-    build(graph, graph.tensor("x", (8, 4))).set_output().set_name("y")
+    scaled = graph.mul(graph.tensor("x", (8, 4)), 0.3)
+    weights = graph.exp(graph.sub(scaled, graph.reduction(scaled, "max", axes=[1])))
+    graph.div(weights, graph.reduction(weights, "add", axes=[1])).set_output().set_name("y")
     x = np.repeat(np.linspace(-3e30, 1e30, 8, dtype=np.float32)[:, None], 4, axis=1)
     np.testing.assert_allclose(run(graph, {"x": x})["y"], 0.25, rtol=1e-6)

@@ -7,6 +7,7 @@ import pytest
 from benchmarks.kernels import contraction, memory  # noqa: F401  (they register their cases)
 from benchmarks.kernels.case import FAMILIES as BENCHMARKS
 from benchmarks.kernels.case import build
+from hipserve.engines.layout import channels_last
 from hipserve.engines.toolchain import assembly, compile_kernel
 from hipserve.graph import Graph
 from hipserve.planner import Options, draft
@@ -66,3 +67,21 @@ def test_float32_products_are_ieee_on_gfx942_unless_asked():
     graph.matmul(graph.tensor("a", (256, 256)), graph.tensor("b", (256, 256))).set_output()
     assert "xf32" not in product_assembly(graph.validate(), "gfx942")
     assert "xf32" in product_assembly(graph, "gfx942", allow_tf32=1)
+
+
+def embedding_gradient(g):
+    return g.scatter_add(g.tensor("dy", (8192, 768)), g.tensor("tokens", (8192,), None, "int64"), 0, (50257, 768))
+
+
+def depthwise_weight_gradient(g):
+    dims = (64, 144, 28, 28)
+    dy, x = (g.tensor(name, dims, channels_last(dims)) for name in ("dy", "x"))
+    return g.conv_wgrad(dy, x, (144, 1, 3, 3), padding=1)
+
+
+@pytest.mark.parametrize("target", AMD)
+@pytest.mark.parametrize("node", [embedding_gradient, depthwise_weight_gradient])
+def test_kernels_that_only_large_inputs_get(node, target):
+    node(graph := Graph(io_data_type="bfloat16")).set_output()
+    binaries = [compile_kernel(source, Target.named(target)) for source in sources(graph.validate(), target)]
+    assert len(binaries) > 1 and not any(binary.spilled_bytes for binary in binaries if target == "gfx942")

@@ -103,9 +103,13 @@ def _in_place(flow: Dataflow, launches: Sequence[Launch]) -> dict[Tensor, list[S
             first.setdefault(slot, position)
             last[slot] = position
 
+    # The offsets of a ragged output are read again after the last step, to make it row-major.
+    read_last = {flow.operand(each.ragged_offset).slot for each in flow.graph.outputs if each.ragged_offset}
+
     def may_share(written: Slot, read: Slot) -> bool:
         start, end = first[written], last.get(read, -1)
-        return end < start or (end == start and (written, read) in launches[start].in_place)
+        is_free = end < start or (end == start and (written, read) in launches[start].in_place)
+        return is_free and read not in read_last
 
     return {
         output: [

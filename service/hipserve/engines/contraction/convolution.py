@@ -2,8 +2,9 @@
 
 import math
 
+from hipserve.engines.contraction.factors import Axes
 from hipserve.engines.contraction.geometry import Geometry
-from hipserve.engines.contraction.product import Axes, Multiplier, term
+from hipserve.engines.contraction.product import Multiplier, term
 from hipserve.engines.fusion.expr import (
     INT32,
     TRUE,

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from hipserve.engines.contraction.product import Axes, Multiplier, factor_kind
+from hipserve.engines.contraction.factors import Axes
+from hipserve.engines.contraction.product import Multiplier, factor_kind
 from hipserve.engines.contraction.staging import can_copy, has_vectors, vector, whole_vectors
 from hipserve.engines.fusion.expr import Expr, below, masked
 from hipserve.engines.fusion.formats import decode, encode

@@ -1,6 +1,7 @@
 """Grouped matmul for a mixture of experts. Every offset and route is checked, and made harmless, before it is used."""
 
-from hipserve.engines.contraction.product import Axes, Multiplier, factor_kind
+from hipserve.engines.contraction.factors import Axes
+from hipserve.engines.contraction.product import Multiplier, factor_kind
 from hipserve.engines.fusion.expr import (
     INT32,
     INT64,

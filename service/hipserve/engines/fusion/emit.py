@@ -66,7 +66,10 @@ class Emitter:
             grid.depth.size == 1 and grid.columns.step.size > 1
         ):  # parts of a reduction: neighbours take neighbouring rows
             together, sizes = grid.rows.chunk.size, (*sizes[:2], 1, sizes[3])
-        outer, depth, band, columns, within = unflatten(self._program.index, (*sizes, together))
+        if grid.is_interleaved:
+            depth, band, columns, within, outer = unflatten(self._program.index, (*sizes[1:], together, sizes[0]))
+        else:
+            outer, depth, band, columns, within = unflatten(self._program.index, (*sizes, together))
         self._chunks = {
             grid.outer.chunk: outer,
             grid.depth.chunk: depth,

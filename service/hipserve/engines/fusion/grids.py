@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from hipserve.engines.fusion.statement import Tiles
+from hipserve.engines.fusion.statement import Product
 from hipserve.engines.fusion.style import Style
 from hipserve.engines.index import Var
 from hipserve.target import Target
@@ -46,6 +46,7 @@ class Grid:
     warps: int
     stages: int = 1
     persistent: int = 0
+    is_interleaved: bool = False  # neighbouring programs differ in `outer`
 
     @property
     def programs(self) -> int:
@@ -126,7 +127,8 @@ class Reduction:
         return Grid(Span(1), rows, columns, Span(1), warps, stages)
 
 
-def product(batch: int, rows: int, columns: int, depth: int, tiles: Tiles) -> Grid:
+def product(batch: int, rows: int, columns: int, depth: int, cut: Product) -> Grid:
+    tiles = cut.tiles
     steps = ceil_div(ceil_div(depth, tiles.depth), tiles.splits)
     spans = Span(batch), Span(rows, tiles.rows), Span(columns, tiles.columns), Span(depth, tiles.depth, steps)
-    return Grid(*spans, tiles.warps, tiles.stages, tiles.persistent)
+    return Grid(*spans, tiles.warps, tiles.stages, tiles.persistent, cut.is_interleaved)

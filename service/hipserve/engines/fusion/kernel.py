@@ -223,7 +223,12 @@ class Kernel:
 
 
 def _main_load(statement: Statement) -> Expr | None:
-    return max(statement.store.loads, key=lambda each: volume(each.args[1].vars), default=None)
+    """The largest. Among equals, one that lies along the result: with its lanes, the others at worst repeat."""
+
+    def weight(address: Index) -> tuple[int, bool]:
+        return volume(address.vars), any(address.stride(var) == 1 for var in statement.axes)
+
+    return max(statement.store.loads, key=lambda each: weight(each.args[1]), default=None)
 
 
 def _invert(old: Bindings, new: Bindings) -> Index:

@@ -51,7 +51,7 @@ def launches(program: Program, is_read_later: Callable[[Slot], bool]) -> list[La
 
 class _Part:
     def __init__(self, tiled: Tiled, target: Target, touched: set[Slot | Check]) -> None:
-        self.grid, self.target = tiled.grid, target
+        self.grid, self.target, self.overwrites = tiled.grid, target, tiled.overwrites
         self.threads = self.grid.warps * target.warp_size
         self.is_product = self.grid.depth.lane.size > 1
         self.name = "product" if self.is_product else "fused"
@@ -90,7 +90,8 @@ class _Part:
             and sum(len(part.buffers) for part in parts) <= _MOST_POINTERS
             and sum(part.grid.programs for part in parts) <= self.target.most_blocks(self.threads)
             and all(part.threads == self.threads and part.grid.stages == 1 and not part.is_product for part in parts)
-            and all(self.read.isdisjoint(part.written) and self.written.isdisjoint(part.written) for part in bundle)
+            and all(self.read.isdisjoint(part.written) for part in bundle)
+            and not self.overwrites
         )
 
 

@@ -69,6 +69,7 @@ class Product:
     tiles: Tiles
     precision: str  # for float32 factors: "ieee" or "tf32"
     granule: int  # divides the number of terms, which may depend on `batch`
+    is_interleaved: bool  # members of the batch share lines of memory, as small groups of channels do
 
 
 @dataclass(eq=False)

@@ -39,6 +39,7 @@ class Tiled:
     piece: Var  # the lanes of the columns in one round
     second_depth: Var  # the lanes of a product's depth in its right factor, where they run down and not across
     follow_ups: list[Statement]  # they combine partial results
+    overwrites: bool  # what an earlier kernel stored. Otherwise no two kernels store the same element
 
     @property
     def stores(self) -> list[Store]:
@@ -71,7 +72,8 @@ class _Tiler:
             ]
         piece, rounds = self._in_pieces(self._to_tiles(stores))
         follow_ups = [statement for parts in self._parts.values() for statement in parts.follow_ups]
-        self.tiled = Tiled(grid, self._early_loads(rounds[0], piece), rounds, piece, self._second_depth, follow_ups)
+        early, overwrites = self._early_loads(rounds[0], piece), any(each.statement.after for each in kernel.members)
+        self.tiled = Tiled(grid, early, rounds, piece, self._second_depth, follow_ups, overwrites)
 
     def _place(self, member: Member) -> Store:
         """In the kernel's variables, with what the kernel computes used directly and not read back."""
@@ -99,7 +101,7 @@ class _Tiler:
         kernel = self._kernel
         if kernel.product:
             batch, rows, columns = (var.size for var in kernel.domain)
-            return grids.product(batch, rows, columns, self._depths[0].size, kernel.product.tiles)
+            return grids.product(batch, rows, columns, self._depths[0].size, kernel.product)
         found = walk(root for store in stores for root in store.roots)
         if kernel.shape:
             reads_twice = any(
@@ -118,7 +120,7 @@ class _Tiler:
         ops = len(found) * kernel.outer.size
         per_thread = min(per_thread, 8 if ops < 150 else 4 if ops < 280 else 2)  # long kernels need their registers
         if not all(member.statement.vectorized for member in kernel.members):
-            per_thread = 1
+            per_thread = 4 if kernel.outer.size == 1 and ops < 150 else 1
         return grids.elementwise(kernel.rows.size, kernel.columns.size, per_thread, kernel.target, kernel.style)
 
     def _split(self, member: Member, store: Store) -> list[Store]:

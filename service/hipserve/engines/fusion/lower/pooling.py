@@ -20,7 +20,7 @@ from hipserve.engines.fusion.expr import (
 from hipserve.engines.fusion.lower.arithmetic import exact_kind, real_kind
 from hipserve.engines.fusion.lower.windows import Covering, share_loads
 from hipserve.engines.fusion.program import Coordinates, Program, identity
-from hipserve.engines.index import Index, axes, flatten
+from hipserve.engines.index import Index, axes, flatten, variables
 from hipserve.graph import DataType, PaddingMode, ResampleBwd, ResampleFwd, ResampleMode, Tensor
 
 
@@ -30,8 +30,9 @@ def forward(program: Program, node: ResampleFwd) -> None:
     under = [start + tap for start, tap in zip(corner, taps, strict=True)]
     exists = inside(under, image)
     x = program.read(node.x, [*at[:2], *under], exists)
+    fold = program.fold if variables(at[2:]) else program.reduce  # a lone window has no neighbours to share with
     if node.resample_mode is not ResampleMode.MAXPOOL:
-        total = program.fold("sum", x.to(real_kind(node)), at, taps)
+        total = fold("sum", x.to(real_kind(node)), at, taps)
         return share_loads(
             program,
             program.write(node.y, at, divide(total, _divisor(node, at[2:], image, total.kind))),
@@ -40,7 +41,7 @@ def forward(program: Program, node: ResampleFwd) -> None:
             node.stride,
         )
     x, skips_padding = x.to(exact_kind(node)), node.padding_mode is PaddingMode.NEG_INF_PAD
-    best = y = program.fold("maximum", where(exists, x, identity("maximum", x.kind)) if skips_padding else x, at, taps)
+    best = y = fold("maximum", where(exists, x, identity("maximum", x.kind)) if skips_padding else x, at, taps)
     if (
         skips_padding
         and x.is_float
@@ -53,7 +54,7 @@ def forward(program: Program, node: ResampleFwd) -> None:
         # The first tap that equals the maximum. Its position follows from its number.
         wins, count = x.eq(best) | x.ne(x), math.prod(node.window)
         rank = where(wins & exists if skips_padding else wins, number(flatten(taps, node.window), INT32), count)
-        first = program.fold("minimum", rank, at, taps)
+        first = fold("minimum", rank, at, taps)
         kind = _position_kind(image)
         found = [number(start, kind) + tap for start, tap in zip(corner, _digits(first, node.window), strict=True)]
         is_real = every((each >= 0) & (each < extent) for each, extent in zip(found, image, strict=True))
@@ -63,7 +64,10 @@ def forward(program: Program, node: ResampleFwd) -> None:
 
 def backward(program: Program, node: ResampleBwd) -> None:
     at, image = axes(node.dx.dims), node.dx.dims[2:]
-    coverings = [Covering(*axis) for axis in zip(at[2:], node.window, node.stride, node.pre_padding, strict=True)]
+    # The stride of a lone window means nothing, and a small one would have each element try every tap.
+    along = zip(node.stride, node.window, node.dy.dims[2:], strict=True)
+    strides = [stride if count > 1 else size for stride, size, count in along]
+    coverings = [Covering(*axis) for axis in zip(at[2:], node.window, strides, node.pre_padding, strict=True)]
     turns = axes(covering.most for covering in coverings)
     windows = [covering.window(turn) for covering, turn in zip(coverings, turns, strict=True)]
     source, stored = [*at[:2], *windows], inside(windows, node.dy.dims[2:])

@@ -62,11 +62,11 @@ def share_loads(
 
     `work` says how many times longer the kernel is than this statement.
     """
-    if math.prod(window) > MOST_UNROLLED_TAPS:
+    if math.prod(window) > MOST_UNROLLED_TAPS or not variables(at):
         return
-    innermost = min(statement.axes, key=statement.store.address.stride, default=None)
+    innermost = min(statement.axes, key=statement.store.address.stride)
     overlapping = variables(index for index, size, step in zip(at, window, stride, strict=True) if size > step)
-    statement.vectorized = innermost not in variables(at)
+    statement.vectorized = innermost not in variables(at) and innermost.size % 2 == 0
     budget, wanted = program.style.unroll, overlapping
     if not statement.vectorized:  # neighbours are all the work that a thread has
         budget, wanted = budget * (2 if overlapping else 1), variables(at)
