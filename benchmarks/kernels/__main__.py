@@ -56,8 +56,7 @@ def measure(gpu, name, first, binaries, peers):
         plan = draft(case.graph, gpu.device.target, TUNED, choices).plan
         result["ours"], tuned_error = gpu.time_plan(case, plan, binaries, inputs, expected)
         error = max(error, tuned_error)
-    limit = max(2**-6 if tensor.data_type.bits <= 16 else 1e-4 for tensor in case.outputs)
-    if error > limit:  # a wrong result has no time
+    if error > timing.tolerance(case):  # a wrong result has no time
         result |= {"ours": None, "ours_default": None}
     functions = {"eager": case.function, **case.peers} if "eager" in peers else {}
     if "compiled" in peers and case.function:

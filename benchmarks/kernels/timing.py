@@ -22,16 +22,17 @@ def torch_type(data_type):
     return getattr(torch, TORCH_NAMES.get(data_type, data_type.numpy.name))
 
 
-def allocate(tensor):
-    return torch.empty_strided(tensor.dims, tensor.strides, dtype=torch_type(tensor.data_type), device="cuda")
+def allocate(tensor, device="cuda"):
+    return torch.empty_strided(tensor.dims, tensor.strides, dtype=torch_type(tensor.data_type), device=device)
 
 
-def random_inputs(case):
+def random_inputs(case, device="cuda"):
     torch.manual_seed(0)
     inputs = []
     for tensor in case.inputs:
-        noise = torch.randn(tensor.dims, device="cuda")
-        inputs.append(allocate(tensor).copy_(case.fills[tensor](noise, *inputs) if tensor in case.fills else noise))
+        noise = torch.randn(tensor.dims, device=device)
+        values = case.fills[tensor](noise, *inputs) if tensor in case.fills else noise
+        inputs.append(allocate(tensor, device).copy_(values))
     return inputs
 
 
@@ -106,6 +107,11 @@ def reference(case, inputs):
         *(each.double() if each.is_floating_point() else each for each in inputs)
     )
     return [results] if torch.is_tensor(results) else list(results)
+
+
+def tolerance(case):
+    """Of `relative_error`."""
+    return max(2**-6 if tensor.data_type.bits <= 16 else 1e-4 for tensor in case.outputs)
 
 
 def relative_error(found, expected):

@@ -1,11 +1,13 @@
 """Every node family on seeded shapes that nothing was tuned for, in both layouts and three types."""
 
+import functools
 import math
 import random
 
 import torch
 import torch.nn.functional as F
 
+from benchmarks.kernels.attention import with_gradients
 from benchmarks.kernels.case import case
 from hipserve.engines.layout import channels_last
 from hipserve.graph import Graph, row_major
@@ -81,6 +83,39 @@ def layernorm(c, s):
         )
 
 
+def rmsnorm(c, s):
+    x = c.input(s.rows())
+    scale = c.input((1, x.dims[1]))
+    if s.last:
+        c.output(c.graph.rmsnorm(x, scale)[0])
+        c.function = lambda x, scale: F.rms_norm(x, x.shape[1:], scale[0], 1e-5)
+        return
+    dy, inverse = c.input(x.dims), c.input((x.dims[0], 1), "float32")
+    c.output(*c.graph.rmsnorm_backward(dy, x, scale, inverse)[:2])
+
+    def formula(x, scale, dy, inverse):
+        unit, scaled = x * inverse, dy * scale
+        return (scaled - unit * (scaled * unit).mean(1, keepdim=True)) * inverse, (dy * unit).sum(0)
+
+    c.reference = formula
+    c.function = lambda x, scale, dy, inverse: aten._fused_rms_norm_backward(
+        dy, x, x.shape[1:], inverse, scale[0], [True] * 2
+    )
+
+
+def dequantize(c, s):
+    rows, blocks = s.rows()[0], s.extent(3, 90, (20, 48, 160))
+    x, scale = c.input((rows, blocks * 32), "fp8_e4m3"), c.input((rows, blocks))
+    c.output(c.graph.block_scale_dequantize(x, scale, 32), data_type=scale.data_type)
+    c.function = lambda x, scale: x.to(scale.dtype).view(rows, blocks, 32) * scale[..., None]
+
+
+def concat(c, s):
+    batch, _, *image = s.image()
+    c.output(c.graph.concat([c.input((batch, s.image()[1], *image), last=s.last) for _ in range(s.choice([2, 6]))], 1))
+    c.function = lambda *pieces: torch.cat(pieces, 1)
+
+
 def pooling(c, s):
     x, (window, stride) = c.input(s.image(), last=s.last), s.choice([(2, 2), (3, 1), (3, 2), (5, 1)])
     mode, function = s.choice([("maxpool", F.max_pool2d), ("avgpool_include_padding", F.avg_pool2d)])
@@ -88,10 +123,27 @@ def pooling(c, s):
     c.function = lambda x: function(x, window, stride, (window - 1) // 2)
 
 
-def convolution(c, s, depthwise=False):
-    image, taps, stride = s.image(), s.choice([3, 5] if depthwise else [1, 3, 3]), s.choice([1, 1, 2])
-    groups = image[1] if depthwise else 1
-    weights = (groups if depthwise else s.image()[1], image[1] // groups, taps, taps)
+def pooling_backward(c, s):
+    dims, (window, stride) = s.image(), s.choice([(2, 2), (3, 1), (3, 2)])
+    geometry, padding = ([window] * 2, [stride] * 2, [(window - 1) // 2] * 2), (window - 1) // 2
+    pooled = (*dims[:2], *[(dims[2] + 2 * padding - window) // stride + 1] * 2)
+    dy, x = c.input(pooled, last=s.last), c.input(dims, last=s.last)
+    if s.random() < 0.5:
+        c.output(c.graph.resample_bwd(dy, "avgpool_include_padding", window, dims, stride=stride, padding=padding))
+        c.function = lambda dy, x: aten.avg_pool2d_backward(dy, x, *geometry, False, True, None)
+    else:
+        index = c.input(pooled, "int64", s.last, fill=lambda _, dy, x: aten.max_pool2d_with_indices(x, *geometry)[1])
+        c.output(c.graph.resample_bwd(dy, "maxpool", window, dims, stride=stride, padding=padding, index=index))
+        c.function = lambda dy, x, index: aten.max_pool2d_with_indices_backward(dy, x, *geometry, [1, 1], False, index)
+    c.outputs[0].set_stride(x.strides)
+
+
+def convolution(c, s, group=None):
+    """`group` is the number of channels in one."""
+    image, taps, stride = s.image(), s.choice([3, 5] if group == 1 else [1, 3, 3]), s.choice([1, 1, 2])
+    groups = -(-image[1] // group) if group else 1
+    image = (image[0], groups * group if group else image[1], *image[2:])
+    weights = (image[1] if group else s.image()[1], image[1] // groups, taps, taps)
     result = (image[0], weights[0], *[(image[2] - 1) // stride + 1] * 2)
     dy, x, w = (c.input(dims, last=s.last) for dims in (result, image, weights))
     window, settings = (
@@ -111,7 +163,11 @@ def convolution(c, s, depthwise=False):
 
 
 def depthwise(c, s):
-    convolution(c, s, depthwise=True)
+    convolution(c, s, group=1)
+
+
+def grouped(c, s):
+    convolution(c, s, group=s.choice([4, 8, 32]))
 
 
 def matmul(c, s):
@@ -122,16 +178,36 @@ def matmul(c, s):
     c.function, c.operations = torch.matmul, 2 * batch * m * k * n
 
 
-def attention(c, s):
+def moe(c, s):
+    experts, rows = s.choice([4, 16]), s.rows()[0]
+    depth, columns = (s.extent(40, 900, (640, 1024)) for _ in range(2))
+    starts = [0, *sorted(s.choices(range(rows), k=experts - 1))]
+    tokens = c.input((1, rows, depth))
+    weights = c.input((experts, depth, columns), strides=(depth * columns, 1, depth) if s.last else None)
+    offsets = c.input((experts, 1, 1), "int32", fill=lambda *_: torch.tensor(starts).view(-1, 1, 1))
+    c.output(c.graph.moe_grouped_matmul(tokens, weights, offsets))
+    c.operations = 2 * rows * depth * columns
+    c.function = lambda tokens, weights, _: torch.cat(
+        [part @ weight for part, weight in zip(tokens[0].tensor_split(starts[1:]), weights, strict=True)]
+    )
+
+
+def attention(c, s, backward=False):
     dims = (
         s.extent(2, 7, (4, 8)),
         s.extent(4, 11, (8, 20)),
         s.extent(40, 900, (768, 1280)),
         s.choice([32, 64, 80, 128]),
     )
-    c.output(c.graph.sdpa(c.input(dims), c.input(dims), c.input(dims), causal_mask=s.last)[0])
-    c.function = lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=s.last)
-    c.operations = (2 if s.last else 4) * math.prod(dims) * dims[2]
+    q, k, v = (c.input(dims) for _ in range(3))
+    o, stats = c.graph.sdpa(q, k, v, generate_stats=backward, causal_mask=s.last)
+    c.output(o, *(c.graph.sdpa_backward(q, k, v, o, c.input(dims), stats, causal_mask=s.last) if backward else ()))
+    c.function = functools.partial(with_gradients, functools.partial(F.scaled_dot_product_attention, is_causal=s.last))
+    c.operations = (7 if backward else 2) * (1 if s.last else 2) * math.prod(dims) * dims[2]
+
+
+def attention_backward(c, s):
+    attention(c, s, backward=True)
 
 
 def indexing(c, s):
@@ -147,7 +223,7 @@ def indexing(c, s):
 
 def register(family, turn):
     size, data_type, last = SIZES[turn % 5], TYPES[turn % 3], bool(turn % 2)
-    name = f"width-{family.__name__}-{turn}-{size}-{data_type}"
+    name = f"width-{family.__name__.replace('_', '-')}-{turn}-{size}-{data_type}"
 
     @case("width", name)
     def _(c):
@@ -161,11 +237,18 @@ FAMILIES = (
     reduction,
     batchnorm,
     layernorm,
+    rmsnorm,
+    dequantize,
+    concat,
     pooling,
+    pooling_backward,
     convolution,
     depthwise,
+    grouped,
     matmul,
+    moe,
     attention,
+    attention_backward,
     indexing,
 )
 for family in FAMILIES:
