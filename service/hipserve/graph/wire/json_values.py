@@ -36,10 +36,11 @@ def parse(data: bytes, limits: GraphLimits) -> Any:
 
 def _measure(text: bytes, limits: GraphLimits) -> None:
     """Refuse what would take too much stack or memory to parse, from the brackets and commas outside strings."""
-    marks = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in text else text
     depth, size, in_string = 0, 0, np.False_
-    for start in range(0, len(marks), _CHUNK):
-        chunk = marks[start : start + _CHUNK]
+    for start in range(0, len(unescaped), _CHUNK):
+        if not (chunk := unescaped[start : start + _CHUNK].translate(None, _NOT_STRUCTURE)):
+            continue
         symbols = np.frombuffer(chunk, np.uint8)
         quoted = np.logical_xor.accumulate(symbols == ord('"')) ^ in_string
         steps = np.frombuffer(chunk.translate(_DEPTH_STEPS), np.int8) * ~quoted
