@@ -8,7 +8,7 @@ from typing import NamedTuple
 from hipserve.api.buffers import Buffer
 from hipserve.errors import InvalidRequest
 from hipserve.graph.spelling import quote
-from hipserve.planner.plan import Plan, Pointer, Port
+from hipserve.planner.plan import Plan, Port
 
 
 class Placement(NamedTuple):
@@ -49,16 +49,11 @@ def overwritten_inputs(plan: Plan, placements: Mapping[int, Placement]) -> froze
                 names = f"{quote(ports[first].name)} and {quote(ports[second].name)}"
                 raise InvalidRequest(f"the outputs {names} overlap in their buffer; give each bytes of its own")
 
-    # The offsets of a ragged output are read again after the last step, to make it row-major.
-    relayouts = [port.relayout for port in plan.outputs if port.relayout]
-    read_last = {arg.region for call in relayouts for arg in call.args if isinstance(arg, Pointer)}
-
     def is_overwritten(position: int, buffer: Buffer, offset: int) -> bool:
         spans = written.get(buffer, [])
         first = bisect_right(spans, offset, key=lambda span: span[0])
         return any(
-            start < offset + ports[position].nbytes
-            and (start != offset or position not in ports[output].in_place or position in read_last)
+            start < offset + ports[position].nbytes and (start != offset or position not in ports[output].in_place)
             for _, start, output in spans[first : first + 2]  # only the first can be in place
         )
 

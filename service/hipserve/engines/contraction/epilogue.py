@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from hipserve.engines.contract import Slot
 from hipserve.engines.dataflow import Dataflow
 from hipserve.graph import Batchnorm, BatchnormBackward, Node, Pointwise, Reduction, View
 
@@ -23,7 +24,8 @@ class Epilogue:
 
     @staticmethod
     def after(anchor: Node, later: Sequence[Node], flow: Dataflow) -> Epilogue:
-        result, at_hand, loaded, sums, is_reduced = anchor.outputs[0], set(flow.writes[anchor]), {}, 0, False
+        result, at_hand, loaded = anchor.outputs[0], set(flow.writes[anchor]), dict[Slot, float]()
+        sums, is_reduced = 0, False
         for node in later:
             large = {flow.operand(each).slot: each for each in node.inputs if each.size == result.size > 1}
             if at_hand.isdisjoint(large):
