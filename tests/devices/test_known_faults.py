@@ -253,11 +253,12 @@ def test_no_hip_launch_has_more_than_2_to_the_32_threads_on_an_axis(op):
     assert calls and all(call.grid[0] * call.block < 2**32 and max(call.grid[1:]) < 2**16 for call in calls)
 
 
-def test_a_scaled_softmax_of_huge_values_is_finite(run):
+@pytest.mark.parametrize("op", ["mul", "matmul"])
+def test_a_scaled_softmax_of_huge_values_is_finite(run, op):
     """Both readers of the product must see it rounded, or the difference at the maximum is not zero."""
     graph = Graph(io_data_type="float32")
-    scaled = graph.mul(graph.tensor("x", (8, 4)), 0.3)
+    scaled = getattr(graph, op)(graph.tensor("x", (8, 1)), graph.tensor("scale", (1, 4)))
     weights = graph.exp(graph.sub(scaled, graph.reduction(scaled, "max", axes=[1])))
     graph.div(weights, graph.reduction(weights, "add", axes=[1])).set_output().set_name("y")
-    x = np.repeat(np.linspace(-3e30, 1e30, 8, dtype=np.float32)[:, None], 4, axis=1)
-    np.testing.assert_allclose(run(graph, {"x": x})["y"], 0.25, rtol=1e-6)
+    inputs = {"x": np.linspace(-3e30, 1e30, 8), "scale": np.full(4, 0.3)}
+    np.testing.assert_allclose(run(graph, inputs)["y"], 0.25, rtol=1e-6)

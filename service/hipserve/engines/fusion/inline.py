@@ -42,25 +42,27 @@ def inline(statements: Sequence[Work], escapes: Callable[[Buffer], bool]) -> lis
         store = folded[buffer].store
         return masked(rewrite([store.value], solve(store.address, address) or {})[0], mask)
 
+    def ends_reduction(statement: Statement) -> bool:
+        """Then it is free in the reduction's own kernel. But a product's kernel need store only the narrowest form."""
+        size, stays = volume(statement.axes), False
+        for buffer in statement.reads:
+            if (root := reduced.get(buffer)) and volume(root.axes) == size:
+                reduced.setdefault(statement.target, root)
+                stays |= not root.product or width(statement.target.kind) < width(buffer.kind)
+        return stays
+
     kept = []
     for statement in statements:
         if isinstance(statement, Statement):
             if any(buffer in folded for buffer in statement.reads):
                 statement.store = statement.store.rewritten({}, expand)
-            target, size = statement.target, volume(statement.axes)
-            ends = {
-                each: reduced[each]
-                for each in statement.reads
-                if each in reduced and volume(reduced[each].axes) == size
-            }
-            # It is free at the end of the reduction's kernel. That of a product stores the narrowest form.
-            stays = any(not root.product or width(target.kind) < width(each.kind) for each, root in ends.items())
+            target = statement.target
             is_private = writers[target] == 1 and not escapes(target)
-            if is_private and not statement.reduce and not stays and _pays(statement, uses[target]):
+            if statement.reduce:
+                reduced[target] = statement
+            elif not ends_reduction(statement) and is_private and _pays(statement, uses[target]):
                 folded[target] = statement
                 continue
-            if statement.reduce or ends:
-                reduced[target] = statement if statement.reduce else next(iter(ends.values()))
         kept.append(statement)
     return kept
 
@@ -88,8 +90,7 @@ def _pays(producer: Statement, readers: Sequence[Work]) -> bool:
     ops = sum(expr.op not in ("const", "cast", "soften") for expr in walk([store.value]))
     read = sum(volume(each.args[1].vars) * width(each.kind) for each in store.loads)
     written = producer.size * width(producer.target.kind)
-    is_small = 64 * producer.size <= max(sizes) or producer.size == 1
-    if is_small:
+    if 64 * producer.size <= max(sizes) or producer.size == 1:
         return ops * len(set(readers)) <= _CHEAP_OPS
     # A value that is spread out from far fewer bytes, as a one-hot mask is, saves all of its traffic.
     return read <= 1.1 * written and ops * len(readers) <= _CHEAP_OPS * (4 if 64 * read <= written else 1)

@@ -15,6 +15,7 @@ from hipserve.engines.fusion.expr import (
     TRUE,
     Buffer,
     Expr,
+    call,
     const,
     inside,
     load,
@@ -80,9 +81,6 @@ class Program:
     def operand(self, source: Tensor | Operand) -> Operand:
         return source if isinstance(source, Operand) else self._places[source]
 
-    def is_shared(self, tensor: Tensor) -> bool:
-        return self._places[tensor].slot in self._shared
-
     def read(self, source: Tensor | Operand, at: Coordinates, mask: Expr = TRUE) -> Expr:
         """In the tensor's own type or the nearest that Triton has. Zero where the mask is false."""
         if isinstance(source, Tensor) and source.value is not None:
@@ -99,6 +97,8 @@ class Program:
 
     def write(self, to: Tensor | Operand, at: Coordinates, value: Expr, mask: Expr = TRUE) -> Statement:
         operand = self.operand(to)
+        if operand.slot in self._shared:
+            value = _rounded_product(value)
         code = formats.encode(value, operand.data_type, self.target, isinstance(to, Tensor) and to.virtual)
         if operand.data_type.bits < 8:
             operand = self._staged(operand)
@@ -179,6 +179,16 @@ class Program:
 
 def buffer_of(operand: Operand) -> Buffer:
     return Buffer(operand.slot, formats.stored_kind(operand.data_type))
+
+
+def _rounded_product(value: Expr) -> Expr:
+    """Compilers fuse a product into a later sum unrounded, so two users of one tensor could see two values.
+
+    Then x * s - max(x * s) is not zero at the maximum, and overflows a softmax where x is large.
+    """
+    if value.op != "mul" or not value.is_float:
+        return value
+    return where(value.eq(0), value, call("fma", *value.args, 0))
 
 
 def _baked(tensor: Tensor) -> Expr:

@@ -164,17 +164,7 @@ def pointwise(program: Program, node: Pointwise) -> None:
     else:
         kind = exact_kind(node) if _is_closed(node) else real_kind(node)
         value = (_EXACT | _REAL)[mode](node, *(operand.to(kind) for operand in operands))
-    program.write(node.out_0, at, _rounded_product(value) if program.is_shared(node.out_0) else value)
-
-
-def _rounded_product(value: Expr) -> Expr:
-    """Compilers fuse a product into a later sum unrounded, so two users of one tensor could see two values.
-
-    Then x * s - max(x * s) is not zero at the maximum, and overflows a softmax where x is large.
-    """
-    if value.op != "mul" or not value.is_float:
-        return value
-    return where(value.eq(0), value, call("fma", *value.args, 0))
+    program.write(node.out_0, at, value)
 
 
 def _is_closed(node: Pointwise) -> bool:
