@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 import hipserve
 from benchmarks import report
@@ -24,18 +23,10 @@ def examples(page, language):
 
 
 def what_the_reader_has():
-    model = torch.nn.Linear(4, 3)
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
     return {
         "hipserve": hipserve,
         "x_array": np.ones((8, 3, 32, 32), np.float32),
         "w_array": np.ones((16, 3, 3, 3), np.float32),
-        "model": model,
-        "optimizer": optimizer,
-        "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1),
-        "loss_fn": torch.nn.functional.cross_entropy,
-        "loader": [(torch.randn(5, 4), torch.randint(3, (5,))) for _ in range(2)],
-        "images": torch.randn(2, 4),
     }
 
 
@@ -59,7 +50,7 @@ def test_python_examples_run(page, server, monkeypatch, tmp_path):
     if "graph" in names:
         assert names["graph"].validate().outputs
     else:
-        assert names["logits"].shape == (2, 3)
+        assert names["logits"].shape == (8, 10)
 
 
 def test_the_readmes_curl_example(server):

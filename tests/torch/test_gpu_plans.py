@@ -26,11 +26,12 @@ def interpreter(cache_dir):
         ("resnet", sgd, {}),
         ("vit", sgd, {"autocast": torch.bfloat16}),
         ("gpt2", adamw, {}),
+        ("unet", sgd, {"autocast": torch.bfloat16}),
     ],
-    ids=FAMILIES,
+    ids=[*FAMILIES, "unet"],
 )
 def test_generated_kernels_follow_pytorch(interpreter, family, optimize, options):
-    task = FAMILIES[family]()
+    task = getattr(models, family)()
     assert_follows(interpreter, task, optimize, [task.batch(4) for _ in range(2)], **options)
 
 

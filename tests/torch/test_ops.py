@@ -65,6 +65,8 @@ CASES = {
         ROWS,
     ),
     "top": (lambda x: x.topk(3).values * x.topk(3).indices + labels(x, 3).topk(3, largest=False).values, ROWS),
+    "sorting": (lambda x: x.sort(0).values + labels(x, 3).sort(stable=True, descending=True).indices, ROWS),
+    "long-top": (lambda x: x.flatten(2).topk(20).values, IMAGE),
     "norms": (lambda x: F.normalize(x) + x.norm(1) + x.norm(3, 0) + x.norm(math.inf), ROWS),
     "running-sum": (lambda x: x.cumsum(1) + (x > 0).cumsum(0), ROWS),
     "axis-of-one": (lambda x: x.sum(1) + x.norm(dim=1) + x.softmax(1)[:, 0] + x.sum().sum(), (4, 1)),
@@ -162,6 +164,7 @@ CASES = {
         IMAGE,
     ),
     "antialiased": (lambda x: F.interpolate(x, (2, 9), mode="bicubic", antialias=True), IMAGE),
+    "grid": (lambda x, grid: F.grid_sample(x, grid, align_corners=False), IMAGE, (2, 3, 4, 2)),
     "pixel-shuffle": (lambda x: F.pixel_shuffle(x, 2), IMAGE),
     "batch-norm": (
         lambda x, w: F.batch_norm(x, None, None, training=True) * F.batch_norm(x, w.detach(), w.detach().abs(), w, w),
@@ -273,6 +276,8 @@ def test_attention_drops_the_same_weights_in_its_gradient():
         (lambda x: torch.randn(x.shape), 0, 1),
         (lambda x: torch.empty_like(x).normal_(2, 0.5), 2, 0.5),
         (lambda x: torch.empty_like(x).bernoulli_(0.2), 0.2, 0.4),
+        (lambda x: torch.randint(-1, 2, x.shape).float(), 0, (2 / 3) ** 0.5),
+        (lambda x: torch.randint(2**32, x.shape) / 2**32, 0.5, 12**-0.5),
         (lambda x: F.dropout1d(x[:, None, None], 0.5), 1, 1),
     ],
 )
@@ -308,3 +313,8 @@ def test_a_long_axis_is_resized_as_pytorch_rounds_it(dtype, mode, size):
     x = torch.randn(1, 1, 30_002, dtype=dtype)
     _, (result,) = lowered(lambda tensors: [F.interpolate(*tensors, size, mode=mode)], [x])
     torch.testing.assert_close(result.to(dtype), F.interpolate(x, size, mode=mode))
+
+
+def test_a_random_permutation_holds_each_number_once():
+    _, (numbers,) = lowered(lambda _: [torch.randperm(50)], [])
+    assert sorted(numbers.tolist()) == list(range(50)) != numbers.tolist()

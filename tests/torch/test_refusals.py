@@ -23,14 +23,14 @@ class Custom(nn.Module):
         return self.function(self, x)
 
 
-class SortsItsGradient(torch.autograd.Function):
+class ScansItsGradient(torch.autograd.Function):
     @staticmethod
     def forward(_, x):
         return x * 2
 
     @staticmethod
     def backward(_, gradient):
-        return gradient.sort().values
+        return gradient.cummax(1).values
 
 
 def remember(module, x):
@@ -40,9 +40,13 @@ def remember(module, x):
 
 PLACE = r'module "2" \(Custom\)'
 FAULTS = {
-    "op": (lambda _, x: x.sort().values, f"aten.sort.* in {PLACE}: no graph node"),
-    "gradient": (lambda _, x: SortsItsGradient.apply(x), f"aten.sort.* in the gradient of {PLACE}"),
+    "op": (lambda _, x: x.cummax(1).values, f"aten.cummax.* in {PLACE}: no graph node"),
+    "gradient": (lambda _, x: ScansItsGradient.apply(x), f"aten.cummax.* in the gradient of {PLACE}"),
     "option": (lambda _, x: nn.functional.max_pool1d(x, 3, 1, 1, 2), f"max_pool.* in {PLACE}: its dilation is"),
+    "bag": (
+        lambda _, x: nn.functional.embedding_bag((x > 0).long(), x, mode="max"),
+        f'embedding_bag.* in {PLACE}: .* "sum" and "mean"',
+    ),
     "branch": (lambda _, x: x if x.sum() > 0 else -x, f"in {PLACE}: Python would have to see"),
     "mask": (lambda _, x: x + x[x > 0].sum(), f"aten.index.* in {PLACE}: .* depends on the data"),
     "outside-write": (lambda _, x: x + TALLY.add_(x.detach().sum()), f"in {PLACE}: .* register that as a buffer"),

@@ -9,6 +9,8 @@ from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
 import hipserve.torch
+from hipserve.planner import draft
+from hipserve.target import Target
 from hipserve.torch import Trainer
 from tests.torch import models
 from tests.torch.models import FAMILIES, Task
@@ -72,6 +74,15 @@ def test_an_encoder_that_pytorch_would_run_as_one_op_is_compiled(client):
     x, padding = torch.randn(2, 3, 8), torch.tensor([[False, False, True], [False, False, False]])
     result = hipserve.torch.compile(client, model)(x, src_key_padding_mask=padding)
     torch.testing.assert_close(result, model(x, src_key_padding_mask=padding))
+
+
+def test_a_loss_over_many_classes_stores_nothing_but_the_logits_and_their_gradient(client, monkeypatch):
+    rows, classes, graphs, build = 256, 4096, [], client.build
+    monkeypatch.setattr(client, "build", lambda graph, **options: graphs.append(graph) or build(graph, **options))
+    model = nn.Linear(16, classes, bias=False)
+    trainer = Trainer(client, model, torch.optim.SGD(model.parameters()), cross_entropy, autocast=torch.bfloat16)
+    trainer.step(torch.randn(rows, 16), torch.randint(classes, (rows,)))
+    assert draft(graphs[0], Target.named("sm_90")).plan.workspace_bytes < 2.5 * rows * classes * 2
 
 
 def test_a_recurrent_model_is_unrolled(client):

@@ -150,6 +150,10 @@ def reshape(x: Value, dims: Sequence[int]) -> Value:
     return x if tuple(dims) == x.dims else view(x, dims, row_major(dims))
 
 
+def unsqueeze(x: Value, axis: int) -> Value:
+    return reshape(x, (*x.dims[:axis], 1, *x.dims[axis:]))
+
+
 def permute(x: Value, order: Sequence[int]) -> Value:
     strides = row_major(x.dims)
     return view(x, [x.dims[axis] for axis in order], [strides[axis] for axis in order])

@@ -4,7 +4,6 @@ import inspect
 import math
 import types
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +11,6 @@ from torch._decomp import decomposition_table
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from hipserve.errors import UnsupportedGraph
 from hipserve.torch.values import wide
 
 Tensor = torch.Tensor
@@ -67,6 +65,15 @@ def instance_norm(input: Tensor, *, weight: Tensor | None, bias: Tensor | None, 
     return _body_of(functional.instance_norm)(input, weight=weight, bias=bias, eps=eps, **others)
 
 
+def grid_sampler(image: Tensor, grid: Tensor, *settings: Any) -> Tensor:
+    """Its gradient has no decomposition, so autograd differentiates that of the op itself."""
+    if image.ndim != 4:
+        return torch.ops.aten.grid_sampler(image, grid, *settings)
+    dtype = wide(image.dtype)
+    sampled = decomposition_table[torch.ops.aten.grid_sampler_2d.default](image.to(dtype), grid.to(dtype), *settings)
+    return sampled if torch.is_autocast_enabled("cpu") else sampled.to(image.dtype)
+
+
 def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     """The gradient of PyTorch's fused op has no decomposition."""
     return v * (g / torch.norm_except_dim(v, 2, dim))
@@ -90,41 +97,25 @@ def cross_entropy(
     return loss if torch.is_autocast_enabled("cpu") else loss.to(input.dtype)
 
 
-def embedding_bag(
-    input: Tensor,
-    weight: Tensor,
-    *,
-    offsets: Tensor | None,
-    mode: str,
-    per_sample_weights: Tensor | None,
-    include_last_offset: bool,
-    padding_idx: int | None,
-    **options: Any,
-) -> Tensor:
+def embedding_bag(input: Tensor, weight: Tensor, **given: Any) -> Tensor:
     """PyTorch's op has no decomposition."""
-    if mode not in ("sum", "mean") or input.ndim != (2 if offsets is None else 1):
-        raise UnsupportedGraph(
-            f'cannot lower embedding_bag with mode "{mode}" and {input.ndim}-D input; '
-            'it takes "sum" or "mean", of 2-D input or of 1-D input with offsets'
-        )
+    offsets, padding, factors = given["offsets"], given["padding_idx"], given["per_sample_weights"]
+    is_mean = given["mode"] == "mean" and factors is None
+    if not (is_mean or given["mode"] == "sum") or input.ndim != (2 if offsets is None else 1):
+        return _body_of(functional.embedding_bag)(input, weight, **given)
 
     def total(terms: Tensor) -> Tensor:
         if offsets is None:
             return terms.sum(1)
         bags = torch.bucketize(torch.arange(len(input)), offsets, right=True) - 1
         sums = terms.new_zeros(len(offsets), terms.shape[1]).index_add(0, bags, terms)
-        return sums[:-1] if include_last_offset else sums
+        return sums[:-1] if given["include_last_offset"] else sums
 
-    rows = functional.embedding(input, weight, padding_idx, **options)
-    counts = (input != (-1 if padding_idx is None else padding_idx % len(weight)))[..., None]
-    sums = total((rows if per_sample_weights is None else rows * per_sample_weights[..., None]).where(counts, 0))
-    return sums if mode == "sum" else sums / total(counts.to(sums.dtype)).clamp(min=1)
-
-
-def recurrent(op: Any, input: Tensor, *arguments: Any) -> Any:
-    """PyTorch's kernels write each gate over a slice of one tensor, and its decompositions do not."""
-    is_packed = isinstance(arguments[2], list | tuple)
-    return decomposition_table[op.data if is_packed else op.input](input, *arguments)
+    options = {name: given[name] for name in ("max_norm", "norm_type", "scale_grad_by_freq", "sparse")}
+    rows = functional.embedding(input, weight, padding, **options)
+    counts = (input != (-1 if padding is None else padding % len(weight)))[..., None]
+    sums = total((rows if factors is None else rows * factors[..., None]).where(counts, 0))
+    return sums / total(counts.to(sums.dtype)).clamp(min=1) if is_mean else sums
 
 
 _UNUSUAL = ("bias_k", "add_zero_attn", "key_padding_mask", "need_weights", "attn_mask", "static_k", "static_v")
@@ -156,8 +147,8 @@ def _body_of(function: Any) -> Callable[..., Any]:
 _SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     functional.scaled_dot_product_attention: attention,
     functional.dropout: dropout,
-    torch.lstm: partial(recurrent, torch.ops.aten.lstm),
-    torch.gru: partial(recurrent, torch.ops.aten.gru),
+    functional.grid_sample: _body_of(functional.grid_sample),
+    torch.grid_sampler: grid_sampler,
     functional.instance_norm: instance_norm,
     functional.cross_entropy: cross_entropy,
     functional.embedding_bag: embedding_bag,

@@ -98,6 +98,8 @@ class Tracer(TorchDispatchMode):
             return self._run_traced(op.overloadpacket.impl_aten, args, kwargs)
         if _is_composite(op):
             return self._run_traced(op.decompose, args, kwargs)
+        if name == "unsafe_split":  # recurrent layers write over its parts, and never read the whole again
+            return self._run_traced(lambda: [part.clone() for part in aten.split(*args, **kwargs)], (), {})
         if op.is_view or torch.Tag.inplace_view in op.tags or name == "_unsafe_view":
             with self._fake_mode:
                 return (aten.view.default if name == "_unsafe_view" else op)(*args, **kwargs)

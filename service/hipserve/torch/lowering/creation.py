@@ -7,7 +7,7 @@ import torch
 
 from hipserve.graph import Random
 from hipserve.torch.lowering.table import Call, Refusal, lowers
-from hipserve.torch.values import Operand, Value, expand, full, node, pointwise, where
+from hipserve.torch.values import Operand, Value, cast, expand, full, node, pointwise, where
 
 _ZEROS = ("zeros", "zeros_like", "new_zeros", "zero", "empty", "empty_like", "new_empty", "empty_strided")
 _EMPTY = ("new_empty_strided", "empty_permuted")
@@ -34,7 +34,7 @@ def filled(call: Call, *arguments: Any, **_: Any) -> Value:
     return expand(number, call.dims) if isinstance(number, Value) else full(call.dims, number, call.dtype)
 
 
-def _random(call: Call, generator: Any = None, dtype: torch.dtype = torch.float32) -> Value:
+def random(call: Call, generator: Any = None, dtype: torch.dtype = torch.float32) -> Value:
     if generator is not None:
         raise Refusal("it has a generator of its own; leave that out, and the seed of the run decides")
     return node(Random, {"y": (call.dims, dtype)}, seed=call.seed())[0]
@@ -42,19 +42,19 @@ def _random(call: Call, generator: Any = None, dtype: torch.dtype = torch.float3
 
 @lowers("rand", "rand_like")
 def rand(call: Call, *_: Any, generator: Any = None, **__: Any) -> Value:
-    return _random(call, generator, call.dtype)
+    return random(call, generator, call.dtype)
 
 
 @lowers("uniform")
 def uniform(call: Call, x: Value, low: float = 0, high: float = 1, generator: Any = None) -> Value:
-    return _random(call, generator, call.dtype) * (high - low) + low
+    return random(call, generator, call.dtype) * (high - low) + low
 
 
 @lowers("randn", "randn_like")
 def randn(call: Call, *_: Any, generator: Any = None, **__: Any) -> Value:
     """The Box-Muller transform."""
-    radius = pointwise("SQRT", pointwise("LOG", 1 - _random(call, generator)) * -2)
-    return radius * pointwise("SIN", _random(call) * math.tau)
+    radius = pointwise("SQRT", pointwise("LOG", 1 - random(call, generator)) * -2)
+    return radius * pointwise("SIN", random(call) * math.tau)
 
 
 @lowers("normal_functional")
@@ -62,16 +62,27 @@ def normal(call: Call, x: Value, mean: float = 0, std: float = 1, generator: Any
     return randn(call, generator=generator) * std + mean
 
 
+@lowers("randint")
+def random_integers(call: Call, *arguments: Any, generator: Any = None, **_: Any) -> Value:
+    """The remainder of 48 random bits."""
+    low, high = (0, *arguments[:-1])[-2:]
+    if not 0 < high - low <= 2**32:
+        raise Refusal(f"it draws from {high - low} numbers; there must be from 1 to 2**32")
+    upper, lower = (cast(random(call, generator) * 2**24, torch.int64) for _ in range(2))
+    bits = upper * 2**24 + lower
+    return bits - pointwise("DIV", bits, high - low, dtype=torch.int64) * (high - low) + low
+
+
 @lowers("bernoulli")
 def bernoulli(call: Call, x: Value, p: Operand | None = None, generator: Any = None) -> Value:
-    return _random(call, generator) < (x if p is None else p)
+    return random(call, generator) < (x if p is None else p)
 
 
 @lowers("native_dropout")
 def dropout(call: Call, x: Value, p: float, train: bool | None) -> tuple[Value, Value]:
     if train is False:
         return x, full(x.dims, True, torch.bool)
-    kept = _random(call) >= p
+    kept = random(call) >= p
     return dropout_backward(call, x, kept, 1 / (1 - p) if p < 1 else 0), kept
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from hipserve.graph import Gather, ScatterAdd, row_major
+from hipserve.torch import values
 from hipserve.torch.lowering.table import Call, Refusal, lowers
 from hipserve.torch.values import (
     Constant,
@@ -25,13 +26,13 @@ from hipserve.torch.values import (
     node,
     paste,
     permute,
+    pointwise,
     reshape,
+    unsqueeze,
     unwidened,
     where,
     with_extent,
 )
-
-MOST_PICKS = 64  # of topk and scatter, which take a few nodes for each
 
 
 def take(x: Value, rows: Value, axis: int = 0) -> Value:
@@ -134,6 +135,11 @@ def embedding_backward(call: Call, gradient: Value, index: Value, rows: int, pad
     return spread(gradient, index, call.dims)
 
 
+@lowers("_embedding_bag", "_embedding_bag_forward_only")
+def embedding_bag(*_: Any) -> Value:
+    raise Refusal('it is lowered through nn.functional.embedding_bag, for the modes "sum" and "mean"')
+
+
 @lowers("index_select")
 def index_select(call: Call, x: Value, dim: int, index: Value) -> Value:
     return take(x, _not_negative(index, x.dims[dim]), dim % x.rank)
@@ -181,13 +187,15 @@ def scatter_add(call: Call, x: Value, dim: int, index: Value, updates: Value) ->
 @lowers("scatter")
 def scatter(call: Call, x: Value, dim: int, index: Value, new: Operand, reduce: str | None = None) -> Value:
     axis = dim % x.rank
-    count = index.dims[axis]
-    if reduce or count > MOST_PICKS or index.dims != with_extent(x.dims, axis, count):
-        raise Refusal(f"it is lowered for up to {MOST_PICKS} indices in every row, with no `reduce`; use scatter_add")
+    if reduce or with_extent(index.dims, axis, 1) != with_extent(x.dims, axis, 1):
+        raise Refusal("it is lowered for indices in every row and no `reduce`; scatter_add takes any")
     new = _leading(new, index.dims) if isinstance(new, Value) else full(index.dims, new, x.dtype)
-    for column in range(count):
-        x = where(_hits(x, axis, narrow(index, axis, column, 1)), narrow(new, axis, column, 1), x, x.dtype)
-    return x
+    if index.dims[axis] == 1:
+        return where(_hits(x, axis, index), new, x, x.dtype)
+    columns = unsqueeze(index, axis + 1)
+    writers = where(_hits(unsqueeze(x, axis), axis + 1, columns), coordinates(columns.dims, axis), -1)
+    last = reshape(values.reduce("MAX_OP", writers, [axis]), x.dims)
+    return where(last >= 0, reshape(gather(call, new, axis, pointwise("MAX_OP", last, 0)), x.dims), x, x.dtype)
 
 
 class _Indexing:

@@ -1,4 +1,4 @@
-"""Reductions, and the running sum."""
+"""Reductions."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 
-from hipserve.torch.lowering.indexing import MOST_PICKS, gather
-from hipserve.torch.lowering.table import Call, Refusal, lowers
-from hipserve.torch.values import Value, cast, concat, coordinates, full, pointwise, reduce, reshape, where, wide
+from hipserve.torch.lowering.table import Call, lowers
+from hipserve.torch.values import Value, cast, coordinates, pointwise, reduce, reshape, where
 
 Axes = int | Sequence[int] | None
 
@@ -43,26 +42,6 @@ def _position(mode: str, call: Call, x: Value, dim: int | None = None, keepdim: 
     return _extreme(mode, call, reshape(x, [x.size]) if dim is None else x, dim or 0)[1]
 
 
-@lowers("topk")
-def top(call: Call, x: Value, count: int, dim: int = -1, largest: bool = True, *_: Any) -> tuple[Value, Value]:
-    """Finds the best of what is left, `count` times. NaN counts as infinity."""
-    if count > MOST_PICKS:
-        raise Refusal(f"k is {count}; the limit is {MOST_PICKS}")
-    axis, indices = dim % x.rank, list[Value]()
-    if x.dtype.is_floating_point:
-        keys, worst = where(x.ne(x), math.inf, x), -math.inf if largest else math.inf
-    else:
-        keys, worst = cast(x, torch.int64), -(2**63) if largest else 2**63 - 1
-    positions = coordinates(x.dims, axis)
-    is_left: Value = full((), True, torch.bool)
-    while len(indices) < count:
-        best = reduce("MAX_OP" if largest else "MIN_OP", where(is_left, keys, worst), [axis])
-        indices.append(reduce("MIN_OP", where(is_left & keys.eq(best), positions, x.dims[axis]), [axis]))
-        is_left &= positions.ne(indices[-1])
-    index = concat(indices, axis)
-    return gather(call, x, axis, index), index
-
-
 for _name, _mode in _MODES.items():
     lowers(_name)(partial(_reduce, _mode))
 for _mode, _logical, _name in (("MAX_OP", "any", "max"), ("MIN_OP", "all", "min")):
@@ -90,17 +69,3 @@ def vector_norm(call: Call, x: Value, ord: float = 2, dim: Axes = None, keepdim:
     if ord == math.inf:
         return reduce("MAX_OP", pointwise("ABS", x), _axes(x, dim))
     return reduce(_NORMS[int(ord)], x, _axes(x, dim), call.dtype) if ord in _NORMS else NotImplemented
-
-
-_LONGEST_SUM = 8192
-
-
-@lowers("cumsum")
-def running_sum(call: Call, x: Value, dim: int, **_: Any) -> Value:
-    """Every element sums its own prefix, so the work is quadratic."""
-    axis = dim % x.rank
-    if x.dims[axis] > _LONGEST_SUM:
-        raise Refusal(f"its axis has {x.dims[axis]} elements; the limit is {_LONGEST_SUM}")
-    terms = reshape(cast(x, wide(call.dtype)), (*x.dims[:axis], 1, *x.dims[axis:]))
-    square = (*x.dims[: axis + 1], *x.dims[axis:])
-    return reduce("ADD", where(coordinates(square, axis + 1) <= coordinates(square, axis), terms, 0), [axis + 1])
