@@ -143,6 +143,14 @@ def test_batchnorms_scale_is_updated_in_place(g, plan_of):
     assert in_place(plan)["scale'"] == {"scale"}
 
 
+def test_a_small_update_waits_for_a_later_kernel_that_reads_the_old_value(g, plan_of):
+    dy, x, scale = g.tensor("dy", (8192, 1000)), g.tensor("x", (8192, 1000)), g.tensor("scale", (1, 1000))
+    updated = g.sub(scale, g.reduction(g.mul(dy, x), "add", axes=[0])).set_name("scale'")
+    scaled = g.mul(dy, scale)
+    plan = plan_of(g, updated, g.sub(scaled, g.reduction(g.mul(scaled, x), "add", axes=[1])))
+    assert in_place(plan)["scale'"] == {"scale"}
+
+
 def test_a_transposed_read_is_not_in_place(g, plan_of):
     x = g.tensor("x", (64, 64))
     assert in_place(plan_of(g, g.add(x, g.view(x, (64, 64), (1, 64))).set_name("y"))) == {"y": set()}

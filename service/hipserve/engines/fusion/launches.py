@@ -7,6 +7,7 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+from hipserve.engines import arena
 from hipserve.engines.contract import Check, Launch, Slot, Source
 from hipserve.engines.fusion.emit import Emitter
 from hipserve.engines.fusion.expr import Buffer, loads
@@ -34,19 +35,36 @@ def launches(program: Program, is_read_later: Callable[[Slot], bool]) -> list[La
         return isinstance(buffer.slot, Check) or is_read_later(buffer.slot)
 
     statements = inline(prune(program.statements, escapes), escapes)
-    bundles: list[list[_Part] | Launch] = []
+    kernels: list[_Part | Launch] = []
     touched: set[Slot | Check] = set()
     for kernel in Scheduler(statements, escapes, program.target, program.style):
-        if isinstance(kernel, Launch):
-            bundles.append(kernel)
-            continue
-        part = _Part(kernel, program.target, touched)
-        touched |= part.read | part.written
-        if bundles and isinstance(bundles[-1], list) and part.can_join(bundles[-1]):
+        kernels.append(part := kernel if isinstance(kernel, Launch) else _Part(kernel, program.target, touched))
+        touched |= _slots(part)
+    bundles: list[list[_Part] | Launch] = []
+    for part in _updates_last(kernels):
+        if isinstance(part, Launch):
+            bundles.append(part)
+        elif bundles and isinstance(bundles[-1], list) and part.can_join(bundles[-1]):
             bundles[-1].append(part)
         else:
             bundles.append([part])
     return [bundle if isinstance(bundle, Launch) else _launch(bundle) for bundle in bundles]
+
+
+def _slots(kernel: _Part | Launch) -> set[Slot | Check]:
+    return {*arena.slots_of(kernel)} if isinstance(kernel, Launch) else kernel.read | kernel.written
+
+
+def _updates_last(kernels: Sequence[_Part | Launch]) -> list[_Part | Launch]:
+    """A kernel that could overwrite an input waits for its other readers, unless something waits for that kernel."""
+    later: set[Slot | Check] = set()
+    waiting = set()
+    for kernel in reversed(kernels):
+        is_final = isinstance(kernel, _Part) and later.isdisjoint(kernel.written)
+        if is_final and any(read in later for _, read in kernel.in_place):
+            waiting.add(id(kernel))
+        later |= _slots(kernel)
+    return sorted(kernels, key=lambda kernel: id(kernel) in waiting)
 
 
 class _Part:
