@@ -262,3 +262,26 @@ def test_a_scaled_softmax_of_huge_values_is_finite(run, op):
     graph.div(weights, graph.reduction(weights, "add", axes=[1])).set_output().set_name("y")
     inputs = {"x": np.linspace(-3e30, 1e30, 8), "scale": np.full(4, 0.3)}
     np.testing.assert_allclose(run(graph, inputs)["y"], 0.25, rtol=1e-6)
+
+
+@pytest.mark.parametrize("size", [4, 16])
+def test_a_global_max_pool_of_a_virtual_half_finds_its_winner(run, size):
+    """The maximum and the search for it run in two kernels, and both must see the same rounding."""
+    graph = Graph(io_data_type="bfloat16")
+    y = graph.conv_fprop(graph.tensor("x", (1, 16, size, size)), graph.tensor("w", (16, 16, 1, 1)))
+    _, index = graph.resample_fwd(y.set_data_type("bfloat16"), "maxpool", size, True)
+    index.set_output().set_name("index").set_data_type("int32")
+    x = np.zeros((16, size * size))
+    x[:3, 5] = 1  # the sum is 3 + 3 / 128, which bfloat16 lacks
+    equal(run(graph, {"x": x, "w": np.full((16, 16), 1 + 2**-7)})["index"], 5)
+
+
+@pytest.mark.parametrize("op", ["mul", "matmul"])
+@pytest.mark.parametrize("extreme", ["max", "min"])
+def test_the_extreme_of_a_virtual_half_equals_one_of_its_values(run, op, extreme):
+    graph, rows = Graph(io_data_type="bfloat16"), 9000 if op == "mul" else 64
+    y = getattr(graph, op)(graph.tensor("x", (rows, 16)), graph.tensor("w", (1 if op == "mul" else 16, 16)))
+    wide = graph.identity(y.set_data_type("bfloat16")).set_data_type("float32")
+    best = graph.reduction(wide, extreme, axes=[0]).set_data_type("bfloat16" if op == "mul" else "float32")
+    graph.cmp_eq(wide, best).set_output().set_name("wins")
+    assert run(graph, random_inputs(graph.validate()))["wins"].any(axis=0).all()

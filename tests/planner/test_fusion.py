@@ -117,6 +117,14 @@ def test_a_convolution_copies_its_input_at_most_once_and_not_under_a_limit(g, pl
     assert plan_of(g, y, knobs={"global.workspace_size_limit": 0}).workspace_bytes == 0
 
 
+@pytest.mark.parametrize("rows, depth, columns", [(1, 8192, 4096), (8, 100_000, 8), (512, 256, 512)])
+def test_a_product_and_its_norm_take_no_scratch_memory_under_a_limit(plan_of, rows, depth, columns):
+    g = Graph(io_data_type="float32")
+    c = g.matmul(g.tensor("a", (rows, depth)), g.tensor("b", (depth, columns)))
+    plan = plan_of(g, g.rmsnorm(c, g.tensor("scale", (1, columns)))[0], knobs={"global.workspace_size_limit": 0})
+    assert plan.workspace_bytes == c.nbytes
+
+
 def test_dequantizing_fuses_into_a_matmul(g, plan_of):
     a = g.block_scale_dequantize(
         g.tensor("a", (512, 256), None, "fp8_e4m3"), g.tensor("sa", (512, 8), None, "fp8_e8m0"), 32

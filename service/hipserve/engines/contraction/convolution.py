@@ -54,7 +54,7 @@ def weight_gradient(multiplier: Multiplier, node: ConvolutionWrw) -> None:
     right, channel, taps = shape.image(windows)
     left = program.read(shape.gradient(), [shape.sample, shape.filter_at, *windows])
     is_large = node.dy.size >= _WORTH_UNROLLING * program.target.processors
-    if shape.is_direct and is_large and math.prod(shape.taps) <= MOST_UNROLLED_TAPS:
+    if shape.is_direct and is_large and not program.style.frugal and math.prod(shape.taps) <= MOST_UNROLLED_TAPS:
         return _tap_by_tap(program, shape, term(left, right, shape.kind), channel, taps, windows)
     over = Axes([shape.group], [shape.filter], [*taps, channel], [shape.sample, *windows])
     total = (multiplier.direct if shape.is_direct else multiplier.sum)(left, right, shape.kind, over)

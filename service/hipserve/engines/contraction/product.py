@@ -90,7 +90,8 @@ class Multiplier:
         cut: Tiles | None = None,
     ) -> Expr:
         """Only the first `terms` products count, where given: a multiple of `granule`. The rest must be zero."""
-        if kind not in (FLOAT32, *HALVES) or not variables(axes.summed) or (terms is None and _fills_no_tile(axes)):
+        may_reduce = terms is None and not self.program.style.frugal  # a long reduction needs memory for its parts
+        if kind not in (FLOAT32, *HALVES) or not variables(axes.summed) or (may_reduce and _fills_no_tile(axes)):
             return self.direct(left, right, kind, axes)
         left, right = left.to(kind), right.to(kind)
         if terms is None and self._lacks_matrix_cores(kind):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from hipserve.engines import arena
 from hipserve.engines.contract import BENCHMARKING, WORKSPACE_LIMIT, Declined, Engine, Knob, Launch
 from hipserve.engines.dataflow import Dataflow
 from hipserve.engines.fusion import claims
@@ -45,7 +46,9 @@ class FusedEngine(Engine):
             program = Program(flow.target, style, flow.places, shared)
             self.write(program, nodes, flow)
             way = launches(program, lambda slot: flow.escapes(slot, claimed))
-            if (content := [(launch.source.digest, launch.grid) for launch in way]) not in tried:
+            # Equal kernels are another way if they store to a tensor of the graph, which is not scratch memory.
+            tensors = {slot for launch in way for slot in arena.slots_of(launch) if slot in flow.writer}
+            if (content := (tensors, [(launch.source.digest, launch.grid) for launch in way])) not in tried:
                 tried.append(content)
                 yield way
 

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from hipserve.engines.fusion.expr import TRUE, Buffer, Expr, load, masked, rewrite, walk, width
 from hipserve.engines.fusion.statement import Handwritten, Statement
@@ -24,7 +25,23 @@ def prune(statements: Sequence[Work], escapes: Callable[[Buffer], bool]) -> list
     return live[::-1]
 
 
-def inline(statements: Sequence[Work], escapes: Callable[[Buffer], bool]) -> list[Work]:
+def round_before_extremes(statements: Sequence[Work]) -> None:
+    """A virtual half may stay in float32 within a kernel, though other kernels load it rounded.
+
+    So it is rounded at once on its way to a maximum or a minimum, which must equal one of the values for every reader.
+    """
+    compared: set[Buffer] = set()
+    for statement in reversed(statements):
+        if not isinstance(statement, Statement):
+            continue
+        if statement.reduce in ("maximum", "minimum") or (statement.target in compared and not statement.reduce):
+            compared.update(statement.reads)
+        if statement.target in compared and (value := statement.store.value).op == "soften":
+            statement.store = replace(statement.store, value=value.args[0].to(value.kind))
+
+
+def inline(statements: Sequence[Work], escapes: Callable[[Buffer], bool], frugal: bool) -> list[Work]:
+    """If `frugal`, a product's result goes to the graph's own tensor, and never to scratch memory in its place."""
     writers = Counter(statement.target for statement in statements)
     uses: dict[Buffer, list[Work]] = defaultdict(list)  # a reader, once for each of its loads
     for statement in statements:
@@ -48,7 +65,7 @@ def inline(statements: Sequence[Work], escapes: Callable[[Buffer], bool]) -> lis
         for buffer in statement.reads:
             if (root := reduced.get(buffer)) and volume(root.axes) == size:
                 reduced.setdefault(statement.target, root)
-                stays |= not root.product or width(statement.target.kind) < width(buffer.kind)
+                stays |= frugal or not root.product or width(statement.target.kind) < width(buffer.kind)
         return stays
 
     kept = []

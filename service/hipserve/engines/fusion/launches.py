@@ -11,7 +11,7 @@ from hipserve.engines import arena
 from hipserve.engines.contract import Check, Launch, Slot, Source
 from hipserve.engines.fusion.emit import Emitter
 from hipserve.engines.fusion.expr import Buffer, loads
-from hipserve.engines.fusion.inline import inline, prune
+from hipserve.engines.fusion.inline import inline, prune, round_before_extremes
 from hipserve.engines.fusion.program import Program
 from hipserve.engines.fusion.schedule import Scheduler
 from hipserve.engines.fusion.tiling import Tiled
@@ -34,7 +34,9 @@ def launches(program: Program, is_read_later: Callable[[Slot], bool]) -> list[La
     def escapes(buffer: Buffer) -> bool:
         return isinstance(buffer.slot, Check) or is_read_later(buffer.slot)
 
-    statements = inline(prune(program.statements, escapes), escapes)
+    statements = prune(program.statements, escapes)
+    round_before_extremes(statements)
+    statements = inline(statements, escapes, program.style.frugal)
     kernels: list[_Part | Launch] = []
     touched: set[Slot | Check] = set()
     for kernel in Scheduler(statements, escapes, program.target, program.style):
