@@ -136,8 +136,9 @@ def test_a_delete_does_not_overtake_an_inference_that_waits_for_a_planner(server
         ("[" + "[]," * 2_000_000 + "1]}]}", 400, "2000001 values"),
         ("[" + '"1",' * 2_000_000 + "1]}]}", 413, "--max-metadata-bytes"),
         ('[1,2,3,4]}], "other": [' + "{}," * 2_000_000 + "1]}", 413, "--max-metadata-bytes"),
+        ('[1,2,3,4]}], "data": [' + "1," * 3_000_000 + "1]}", 413, "--max-metadata-bytes"),
     ],
-    ids=["cut", "lists", "strings", "objects"],
+    ids=["cut", "lists", "strings", "objects", "of no input"],
 )
 def test_long_junk_is_refused_without_being_decoded(server, client, http, data, status, words):
     path = f"/v2/models/{client.build(relu(4)).id}/infer"

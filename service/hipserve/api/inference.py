@@ -27,9 +27,7 @@ async def infer(service: Service, exchange: Exchange, id: str) -> None:
         call = Call.of(model, request, buffers)
         check(service, exchange, body, model, request, call)
         async with Execution(service, exchange, model, call, buffers.claim) as execution:
-            for each in numbers:
-                each.check_count()
-            await execution.receive(body, await service.convert(len(text), encode_inputs, numbers) if numbers else ())
+            await execution.receive(body, await encode_inputs(service, numbers) if numbers else ())
             await run(execution, request, may_repeat=not numbers)
     finally:
         buffers.release()

@@ -6,7 +6,7 @@ import re
 import secrets
 from collections.abc import Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ml_dtypes
 import msgspec
@@ -19,6 +19,9 @@ from hipserve.graph import DataType
 from hipserve.graph.spelling import quote
 from hipserve.protocol import DATA_TYPES, InferRequest, InferTensor
 
+if TYPE_CHECKING:
+    from hipserve.api.service import Service
+
 REQUEST = "the request (or its first Inference-Header-Content-Length bytes)"
 DATA_KEY = re.compile(rb'"data"\s*:\s*(?=\[)')
 SHORTEST_TENSOR = len('{"name":"x","datatype":"FP32","shape":[],"data":[1]}')
@@ -29,11 +32,6 @@ class Numbers(NamedTuple):
 
     tensor: InferTensor
     values: tuple[Any, ...] | bytes  # of a long request, still as text
-
-    def check_count(self) -> None:
-        """Nesting adds no commas, so text need not be decoded for this."""
-        if isinstance(self.values, bytes):
-            _check_count(self.tensor, self.values.count(b",") + 1)
 
 
 def decode_request(text: bytes, max_metadata_bytes: int) -> tuple[InferRequest, list[Numbers]]:
@@ -47,8 +45,12 @@ def decode_request(text: bytes, max_metadata_bytes: int) -> tuple[InferRequest, 
         if (data := tensor.data) is not None:
             inputs[position] = msgspec.structs.replace(tensor, data=())
             numbers.append(
-                Numbers(inputs[position], arrays.get(data[0], data) if data and type(data[0]) is str else data)
+                Numbers(inputs[position], arrays.pop(data[0], data) if data and type(data[0]) is str else data)
             )
+    if arrays:  # those that no input has are ignored, like any unknown key, but must be JSON too
+        _check_size(len(text) + sum(map(len, arrays.values())), max_metadata_bytes)
+        for array in arrays.values():
+            decode_body(array, Any, "a `data` that belongs to no input")
     return msgspec.structs.replace(request, inputs=tuple(inputs)) if numbers else request, numbers
 
 
@@ -70,9 +72,13 @@ def _cut_arrays(text: bytes, limit: int) -> tuple[bytes, dict[str, bytes]]:
             arrays[key := f"{prefix}{len(arrays)}"] = array
             rest += b'%s["%s"]' % (text[copied:start], key.encode())
             copied = searched = start + len(array)
-    if len(rest) + len(text) - copied > limit:
-        raise too_long("the JSON apart from the numbers of its data", limit, "max_metadata_bytes")
+    _check_size(len(rest) + len(text) - copied, limit)
     return bytes(rest) + text[copied:], arrays
+
+
+def _check_size(metadata_bytes: int, limit: int) -> None:
+    if metadata_bytes > limit:
+        raise too_long("the JSON apart from the numbers of its data", limit, "max_metadata_bytes")
 
 
 def _check_count(tensor: InferTensor, count: int) -> None:
@@ -83,8 +89,17 @@ def _check_count(tensor: InferTensor, count: int) -> None:
         )
 
 
-def encode_inputs(inputs: Sequence[Numbers]) -> list[bytes]:
-    return [_encode_input(*numbers) for numbers in inputs]
+async def encode_inputs(service: "Service", inputs: Sequence[Numbers]) -> list[bytes]:
+    """Only text may go to another process: what is decoded already can be nested too deeply to pickle."""
+    texts = [(tensor, text) for tensor, text in inputs if isinstance(text, bytes)]
+    for tensor, text in texts:
+        _check_count(tensor, text.count(b",") + 1)  # nesting adds no commas
+    encoded = iter(await service.convert(sum(len(text) for _, text in texts), _encode_texts, texts))
+    return [next(encoded) if isinstance(values, bytes) else _encode_input(tensor, values) for tensor, values in inputs]
+
+
+def _encode_texts(texts: Sequence[tuple[InferTensor, bytes]]) -> list[bytes]:
+    return [_encode_input(tensor, text) for tensor, text in texts]
 
 
 def _encode_input(tensor: InferTensor, given: tuple[Any, ...] | bytes) -> bytes:
