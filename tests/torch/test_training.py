@@ -97,7 +97,7 @@ def test_a_smaller_last_batch_builds_a_plan_on_the_same_state(client):
     assert len(trainer.plans) == 2
 
 
-def test_weights_may_be_frozen_thawed_and_added_along_the_way(client):
+def test_weights_may_be_frozen_thawed_added_and_regrouped_along_the_way(client):
     task = models.mlp(nn.BatchNorm1d(16))
     task.model[0].requires_grad_(False)
 
@@ -106,6 +106,9 @@ def test_weights_may_be_frozen_thawed_and_added_along_the_way(client):
         model[2].train(number < 4)
         if number == 5:
             optimizer.add_param_group({"params": model[-1].parameters(), "lr": 0.05})
+        if number == 6:  # the groups keep their sizes
+            first, second = (group["params"] for group in optimizer.param_groups)
+            first[0], second[0] = second[0], first[0]
 
     def optimize(model):
         return torch.optim.AdamW(model[:-1].parameters(), 0.01, eps=1e-4), None

@@ -44,7 +44,9 @@ class Updater:
     def form(self) -> tuple[object, ...]:
         """All that decides the graph."""
         groups = self.optimizer.param_groups
-        learning = [(group["maximize"], *[each.requires_grad for each in group["params"]]) for group in groups]
+        learning = [
+            (group["maximize"], *[id(each) for each in group["params"] if each.requires_grad]) for group in groups
+        ]
         return *rules(self.optimizer), *learning, self.pending
 
     def members(self) -> dict[str, tuple[int, torch.Tensor]]:
