@@ -1,4 +1,4 @@
-"""Each lowering and its gradient, in float64 on the reference evaluator, against PyTorch."""
+"""Each lowering and its gradient, in float64 against PyTorch. The CPU device runs them in their own types."""
 
 import math
 
@@ -8,11 +8,14 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from hipserve.engines.numpy import reference
+from hipserve import InvalidRequest
+from hipserve.client.layout import as_array
 from hipserve.graph import Graph, Sdpa
 from hipserve.torch.assembly import Assembly, Output
 from hipserve.torch.capture import Capture
+from hipserve.torch.state import as_tensor
 from hipserve.torch.values import Input
+from tests.conftest import runner
 
 ROWS, IMAGE, HEADS = (4, 6), (2, 4, 7, 6), (2, 4, 5, 3)
 PAST = torch.ones(5, 5, dtype=torch.bool).tril()
@@ -70,6 +73,7 @@ CASES = {
     "norms": (lambda x: F.normalize(x) + x.norm(1) + x.norm(3, 0) + x.norm(math.inf), ROWS),
     "running-sum": (lambda x: x.cumsum(1) + (x > 0).cumsum(0), ROWS),
     "axis-of-one": (lambda x: x.sum(1) + x.norm(dim=1) + x.softmax(1)[:, 0] + x.sum().sum(), (4, 1)),
+    "scalar-axis": (lambda x: x.sort().values + x.topk(1).values + x.cumsum(0) + x.flip(0) + x.max(0).values, ()),
     "views": (lambda x: x.permute(0, 2, 3, 1).reshape(14, 24)[1::3, 2:9].t().contiguous().view(-1)[4:], IMAGE),
     "joins": (lambda x: torch.cat([x.new_empty(0), *x.split([2, 4], 1)[::-1], torch.stack(x.unbind(0))], 1), ROWS),
     "moves": (
@@ -105,6 +109,8 @@ CASES = {
         lambda x: x * torch.zeros_like(x).scatter_(1, labels(x[:, :1]), 1.0) + F.one_hot(labels(x[:, 0]), 6),
         ROWS,
     ),
+    "scatter": (lambda x: x.scatter(1, labels(x[:, :3]), 2.0) + x.scatter(0, labels(x[:0]), 1.0), ROWS),
+    "byte-labels": (lambda x: F.cross_entropy(x, labels(x[:, 0]).byte()), ROWS),
     "cross-entropy": (
         lambda x: F.cross_entropy(x, labels(x[:, 0]), x[0].detach().abs(), ignore_index=2, label_smoothing=0.1),
         ROWS,
@@ -209,19 +215,19 @@ def with_gradients(function, tensors):
     return [result, *torch.autograd.grad((result * weights).sum(), tensors)]
 
 
-def lowered(function, tensors):
+def lowered(function, tensors, device="cpu"):
     """The graph of a function of tensors, and its results."""
     capture = Capture(nn.Identity(), {}, {})
     inputs = [Input(tuple(each.shape), each.dtype, str(position)) for position, each in enumerate(tensors)]
-    fakes = [capture.tracer.tensor(each).requires_grad_() for each in inputs]
+    fakes = [capture.tracer.tensor(each).requires_grad_(each.dtype.is_floating_point) for each in inputs]
     results = capture.run(lambda: function(fakes))
     assembly = Assembly({f"y{at}": Output(capture.tracer.read(each)) for at, each in enumerate(results)})
-    arrays = {each.name: tensor.detach().numpy() for each, tensor in zip(inputs, tensors, strict=True)}
-    arrays |= {name: data.numpy() for name, data in assembly.constants.items()}
+    arrays = {each.name: as_array(tensor.detach()) for each, tensor in zip(inputs, tensors, strict=True)}
+    arrays |= {name: as_array(data) for name, data in assembly.constants.items()}
     arrays["seeds"] = np.arange(capture.tracer.seeds.size)
     graph = Graph.deserialize(assembly.graph.serialize())
-    outputs = reference(graph, {tensor.name: arrays[tensor.name] for tensor in graph.inputs})
-    return graph, [torch.tensor(outputs[f"y{at}"]).view(each.shape) for at, each in enumerate(results)]
+    outputs = runner(device)(graph, {tensor.name: arrays[tensor.name] for tensor in graph.inputs})
+    return graph, [as_tensor(outputs[f"y{at}"]).view(each.shape) for at, each in enumerate(results)]
 
 
 def assert_lowers(function, tensors):
@@ -235,6 +241,47 @@ def assert_lowers(function, tensors):
 def test_op_and_gradient(name):
     function, *shapes = CASES[name]
     assert_lowers(function, [torch.randn(shape) for shape in shapes])
+
+
+LARGE = torch.tensor([2**40 + 1, -(2**33) - 5, 2**24 + 1, 123456789])
+UNORDERED = torch.tensor([1, math.nan, math.inf, -math.inf, math.nan, math.inf, 1])
+EXACT = {
+    "division": (lambda n: [n // 3, n % 7, n.div(2**24 + 1, rounding_mode="trunc")], LARGE),
+    "logarithms": (lambda x: [x[0].log2(), x[1].log10()], torch.tensor([[2.0], [10.0]]) ** torch.arange(-30, 31)),
+    "powers": (lambda n: [2**n, n.exp2(), 10.0 ** (n // 4)], torch.arange(40)),
+    "comparisons": (lambda x: [x == 0.1, x > 0.1, x <= torch.tensor(0.1)], torch.tensor([0.1, 0.2]).bfloat16()),
+    "sorting": (lambda x: [x.argsort(stable=True, descending=down) for down in (False, True)], UNORDERED),
+    "top": (lambda x: [x.topk(3).values, x.topk(5, largest=False).values], UNORDERED),
+    "eight-bits": (lambda x: [x.to(torch.float8_e4m3fn).float() * 2], torch.tensor([0.3, -17.5])),
+}
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_what_pytorch_gets_exactly(name, device_name):
+    function, x = EXACT[name]
+    _, results = lowered(lambda tensors: function(*tensors), [x], device_name)
+    torch.testing.assert_close(results, function(x), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("low, high", [(-3, 4), (2**40, 2**40 + 5)])
+def test_random_integers_fill_their_range(low, high, device_name):
+    _, (numbers,) = lowered(lambda _: [torch.randint(low, high, (200,))], [], device_name)
+    assert numbers.unique().tolist() == list(range(low, high))
+
+
+@pytest.mark.parametrize(
+    "function, error, words",
+    [
+        (lambda x: F.cross_entropy(x, labels(x[:, 0]), label_smoothing=1.5), RuntimeError, "label_smoothing"),
+        (lambda x: F.instance_norm(x[..., None]), ValueError, "more than 1 spatial"),
+        (lambda x: F.embedding_bag(labels(x, 4), x, mode="sum", per_sample_weights=x[0]), ValueError, "same shape"),
+        (lambda x: F.embedding_bag(labels(x[0], 4), x, torch.tensor([0, 7])), InvalidRequest, "the index holds"),
+        (lambda x: F.embedding_bag(labels(x[0], 4), x, torch.tensor([0, 4, 2])), InvalidRequest, "the index holds"),
+    ],
+)
+def test_a_mistake_gives_no_result(function, error, words):
+    with pytest.raises(error, match=words):
+        lowered(lambda tensors: [function(*tensors)], [torch.randn(ROWS)])
 
 
 @pytest.mark.parametrize("name", LAYERS)

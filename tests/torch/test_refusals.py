@@ -47,6 +47,11 @@ FAULTS = {
         lambda _, x: nn.functional.embedding_bag((x > 0).long(), x, mode="max"),
         f'embedding_bag.* in {PLACE}: .* "sum" and "mean"',
     ),
+    "reflection": (
+        lambda _, x: nn.functional.grid_sample(x[None, None], x.view(1, 4, 8, 2), "bilinear", "reflection", False),
+        f'grid_sampler.* in {PLACE}: its padding_mode is "reflection"',
+    ),
+    "integer-power": (lambda _, x: 3 ** x.long(), f"aten.pow.* in {PLACE}: .* make the base a float"),
     "branch": (lambda _, x: x if x.sum() > 0 else -x, f"in {PLACE}: Python would have to see"),
     "mask": (lambda _, x: x + x[x > 0].sum(), f"aten.index.* in {PLACE}: .* depends on the data"),
     "outside-write": (lambda _, x: x + TALLY.add_(x.detach().sum()), f"in {PLACE}: .* register that as a buffer"),

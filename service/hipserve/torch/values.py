@@ -192,8 +192,9 @@ def broadcast(*shapes: Dims) -> Dims:
 def pointwise(mode: str, *operands: Operand, dtype: torch.dtype | None = None, **settings: Any) -> Value:
     """What is repeated along an axis is computed once."""
     tensors = [operand for operand in operands if isinstance(operand, Value)]
-    common = wide(functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors), torch.bool))
-    if not common.is_floating_point and (mode == "DIV" or any(type(operand) is float for operand in operands)):
+    common = functools.reduce(torch.promote_types, (wide(tensor.dtype) for tensor in tensors), torch.bool)
+    is_fraction = mode == "DIV" and (dtype is None or dtype.is_floating_point)  # else integers divide exactly
+    if not common.is_floating_point and (is_fraction or any(type(operand) is float for operand in operands)):
         common = dtype if dtype is torch.float64 else torch.float32
     elif common is torch.bool and any(type(operand) is int for operand in operands):
         common = torch.int64

@@ -11,6 +11,7 @@ from torch._decomp import decomposition_table
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from hipserve.torch.lowering.resizing import REFLECTION
 from hipserve.torch.values import wide
 
 Tensor = torch.Tensor
@@ -60,14 +61,14 @@ def rms_norm(input: Tensor, normalized_shape: Any, weight: Tensor | None = None,
 
 def instance_norm(input: Tensor, *, weight: Tensor | None, bias: Tensor | None, eps: float, **others: Any) -> Tensor:
     """PyTorch merges the batch with the channels, which transposes an image that lies channels last."""
-    if others["running_mean"] is None and others["use_input_stats"]:
+    if others["running_mean"] is None and others["use_input_stats"] and input.shape[2:].numel() > 1:
         return functional.group_norm(input, input.shape[1], weight, bias, eps)
     return _body_of(functional.instance_norm)(input, weight=weight, bias=bias, eps=eps, **others)
 
 
 def grid_sampler(image: Tensor, grid: Tensor, *settings: Any) -> Tensor:
     """Its gradient has no decomposition, so autograd differentiates that of the op itself."""
-    if image.ndim != 4:
+    if image.ndim != 4 or settings[1] == REFLECTION:
         return torch.ops.aten.grid_sampler(image, grid, *settings)
     dtype = wide(image.dtype)
     sampled = decomposition_table[torch.ops.aten.grid_sampler_2d.default](image.to(dtype), grid.to(dtype), *settings)
@@ -83,8 +84,10 @@ def cross_entropy(
     input: Tensor, target: Tensor, *, ignore_index: int, reduction: str, label_smoothing: float, **others: Any
 ) -> Tensor:
     """PyTorch's own would store the log-probabilities and a one-hot gradient, each a float for every logit."""
+    target = target.long() if target.dtype is torch.uint8 else target
     fits = input.ndim > 1 and target.shape == input[:, 0].shape and target.dtype is torch.int64
-    if not fits or reduction not in ("none", "sum", "mean") or any(each is not None for each in others.values()):
+    is_valid = input.is_floating_point() and reduction in ("none", "sum", "mean") and 0 <= label_smoothing <= 1
+    if not (fits and is_valid) or any(each is not None for each in others.values()):
         options = {"ignore_index": ignore_index, "reduction": reduction, "label_smoothing": label_smoothing}
         return _body_of(functional.cross_entropy)(input, target, **options, **others)
     logits, counts = input.to(wide(input.dtype)), target != ignore_index
@@ -101,13 +104,15 @@ def embedding_bag(input: Tensor, weight: Tensor, **given: Any) -> Tensor:
     """PyTorch's op has no decomposition."""
     offsets, padding, factors = given["offsets"], given["padding_idx"], given["per_sample_weights"]
     is_mean = given["mode"] == "mean" and factors is None
-    if not (is_mean or given["mode"] == "sum") or input.ndim != (2 if offsets is None else 1):
+    fits = input.ndim == (2 if offsets is None else 1) and (factors is None or factors.shape == input.shape)
+    if not (fits and (is_mean or given["mode"] == "sum")):
         return _body_of(functional.embedding_bag)(input, weight, **given)
 
     def total(terms: Tensor) -> Tensor:
         if offsets is None:
             return terms.sum(1)
-        bags = torch.bucketize(torch.arange(len(input)), offsets, right=True) - 1
+        in_order = (offsets <= torch.cat([offsets[1:], offsets.new_full([1], len(input))])).all()
+        bags = torch.bucketize(torch.arange(len(input)), offsets, right=True).where(in_order, 0) - 1  # -1 is refused
         sums = terms.new_zeros(len(offsets), terms.shape[1]).index_add(0, bags, terms)
         return sums[:-1] if given["include_last_offset"] else sums
 

@@ -133,6 +133,8 @@ class Tracer(TorchDispatchMode):
         lowered = NotImplemented
         if name in LOWERINGS:
             call = Call(out, self._seed, lambda position, value: self._store(args[position], value))
+            if any(argument.name in ("dim", "dims") for argument in op._schema.arguments):  # a scalar has an axis 0
+                values = [reshape(each, [1]) if isinstance(each, Value) and not each.rank else each for each in values]
             lowered = LOWERINGS[name](call, *values, **options)
         if lowered is NotImplemented:
             lowered = _map_all(torch.Tensor, self.read, self._run_traced(decomposition_table[op], args, kwargs))

@@ -178,6 +178,8 @@ def _hits(x: Value, axis: int, index: Value) -> Value:
 
 @lowers("scatter_add")
 def scatter_add(call: Call, x: Value, dim: int, index: Value, updates: Value) -> Value:
+    if not index.size:
+        return x
     axis, updates = dim % x.rank, _leading(updates, index.dims)
     if index.dims == with_extent(x.dims, axis, 1):  # as in the gradient of picking a label's score
         return where(_hits(x, axis, index), updates, 0, x.dtype) + x
@@ -186,6 +188,8 @@ def scatter_add(call: Call, x: Value, dim: int, index: Value, updates: Value) ->
 
 @lowers("scatter")
 def scatter(call: Call, x: Value, dim: int, index: Value, new: Operand, reduce: str | None = None) -> Value:
+    if not index.size:
+        return x
     axis = dim % x.rank
     if reduce or with_extent(index.dims, axis, 1) != with_extent(x.dims, axis, 1):
         raise Refusal("it is lowered for indices in every row and no `reduce`; scatter_add takes any")

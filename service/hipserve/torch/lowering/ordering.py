@@ -41,17 +41,26 @@ def running_sum(call: Call, x: Value, dim: int, **_: Any) -> Value:
     return reduce("ADD", where(other <= own, unsqueeze(cast(x, wide(call.dtype)), axis), 0), [axis + 1])
 
 
-def _keys(x: Value) -> Value:
-    """NaN sorts as infinity."""
-    return where(x.ne(x), math.inf, x) if x.dtype.is_floating_point else cast(x, torch.int64)
+def _keys(x: Value, axis: int, descending: bool) -> tuple[Value, Value]:
+    """What is compared, and a turn that settles ties: the position, or that plus the extent for one that comes late.
+
+    NaN is compared as infinity, and its turn puts it beyond.
+    """
+    positions = coordinates(x.dims, axis)
+    if not x.dtype.is_floating_point:
+        return cast(x, torch.int64), positions
+    is_late = x.eq(x) if descending else x.ne(x)
+    return where(x.ne(x), math.inf, x), where(is_late, positions + x.dims[axis], positions)
 
 
 def _order(x: Value, axis: int, descending: bool) -> Value:
     """An element's place is the number of those that come before it. Equal ones keep their order."""
     own, other = _pairs(x, axis)
-    own_key, other_key = unsqueeze(keys := _keys(x), axis + 1), unsqueeze(keys, axis)
+    keys, turns = _keys(x, axis, descending)
+    own_key, other_key = unsqueeze(keys, axis + 1), unsqueeze(keys, axis)
     beats = other_key > own_key if descending else other_key < own_key
-    places = reduce("ADD", cast(beats | other_key.eq(own_key) & (other < own), torch.int32), [axis + 1])
+    wins_tie = other_key.eq(own_key) & (unsqueeze(turns, axis) < unsqueeze(turns, axis + 1))
+    places = reduce("ADD", cast(beats | wins_tie, torch.int32), [axis + 1])
     return reshape(reduce("ADD", where(places.eq(other), own, 0), [axis]), x.dims)
 
 
@@ -79,10 +88,11 @@ def _best(x: Value, axis: int, count: int, largest: bool) -> Value:
     """Finds the best of what is left, `count` times, on an axis of any length."""
     lowest, highest = (-math.inf, math.inf) if x.dtype.is_floating_point else (-(2**63), 2**63 - 1)
     mode, worst = ("MAX_OP", lowest) if largest else ("MIN_OP", highest)
-    keys, positions, found = _keys(x), coordinates(x.dims, axis), []
+    (keys, turns), extent, found = _keys(x, axis, largest), x.dims[axis], []
     is_left: Value = full((), True, torch.bool)
     for _ in range(count):
         best = reduce(mode, where(is_left, keys, worst), [axis])
-        found.append(reduce("MIN_OP", where(is_left & keys.eq(best), positions, x.dims[axis]), [axis]))
-        is_left &= positions.ne(found[-1])
-    return concat(found, axis)
+        found.append(reduce("MIN_OP", where(is_left & keys.eq(best), turns, 2 * extent), [axis]))
+        is_left &= turns.ne(found[-1])
+    chosen = concat(found, axis)
+    return where(chosen < extent, chosen, chosen - extent)

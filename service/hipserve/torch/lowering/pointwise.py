@@ -6,14 +6,13 @@ from typing import Any
 
 import torch
 
+from hipserve.torch.lowering.indexing import take
 from hipserve.torch.lowering.table import Call, Refusal, lowers
-from hipserve.torch.values import Operand, Value, cast, expand, full, pointwise, where, wide
+from hipserve.torch.values import Operand, Value, cast, constant, expand, full, pointwise, reshape, where, wide
 
 _SAME_NAME = "abs ceil erf exp floor log neg reciprocal rsqrt sin sqrt tan mul logical_and logical_or logical_not"
 _MODES = {name: name.upper() for name in _SAME_NAME.split()} | {
-    **{name: f"CMP_{name.upper()}" for name in ("eq", "ge", "gt", "le", "lt")},
     **{name: f"{name.upper()}_FWD" for name in ("relu", "sigmoid", "tanh")},
-    "ne": "CMP_NEQ",
     "maximum": "MAX_OP",
     "minimum": "MIN_OP",
     "clamp_min": "MAX_OP",
@@ -21,6 +20,7 @@ _MODES = {name: name.upper() for name in _SAME_NAME.split()} | {
     "silu": "SWISH_FWD",
     "silu_backward": "SWISH_BWD",
 }
+_COMPARISONS = {name: f"CMP_{name.upper()}" for name in ("eq", "ge", "gt", "le", "lt")} | {"ne": "CMP_NEQ"}
 _ON_BOOLEANS = {
     "bitwise_and": "LOGICAL_AND",
     "bitwise_or": "LOGICAL_OR",
@@ -32,6 +32,14 @@ _GELU = {"none": "GELU", "tanh": "GELU_APPROX_TANH"}
 
 def _one_node(mode: str, call: Call, *operands: Operand) -> Value:
     return pointwise(mode, *operands, dtype=call.dtype)
+
+
+def _compare(mode: str, call: Call, *operands: Operand) -> Value:
+    """PyTorch first rounds both sides to their common type, so a bfloat16 can equal 0.1."""
+    kinds: Any = [torch.empty(x.dims, dtype=x.dtype, device="meta") if isinstance(x, Value) else x for x in operands]
+    if not (common := torch.result_type(*kinds)).is_floating_point:
+        return pointwise(mode, *operands)
+    return pointwise(mode, *(cast(x, common) if isinstance(x, Value) else full((), x, common) for x in operands))
 
 
 def _bitwise(mode: str, call: Call, *operands: Operand) -> Value:
@@ -46,6 +54,8 @@ def _scaled(mode: str, call: Call, x: Operand, y: Operand, alpha: float = 1) -> 
 
 for _name, _mode in _MODES.items():
     lowers(_name)(partial(_one_node, _mode))
+for _name, _mode in _COMPARISONS.items():
+    lowers(_name)(partial(_compare, _mode))
 for _name, _mode in _ON_BOOLEANS.items():
     lowers(_name)(partial(_bitwise, _mode))
 lowers("add")(partial(_scaled, "ADD"))
@@ -119,7 +129,14 @@ def power(call: Call, x: Operand, y: Operand) -> Value:
     if not isinstance(x, Value):
         if x <= 0:
             raise Refusal(f"its base is {x}; it must be positive")
-        return pointwise("EXP", y * math.log(x))
+        assert isinstance(y, Value)
+        if x != 2 and not call.dtype.is_floating_point:
+            raise Refusal(f"integer powers are lowered for the base 2, not {x}; make the base a float")
+        if x not in (2, 10):
+            return pointwise("EXP", y * math.log(x))
+        y = cast(y, wide(call.dtype) if call.dtype.is_floating_point else torch.float32)
+        whole, exact = _whole_power(x, y)
+        return exact * pointwise("EXP", (y - whole) * math.log(x))
     x = cast(x, wide(call.dtype))
     if isinstance(y, Value):
         return _power_of_tensors(x, y)
@@ -133,6 +150,14 @@ def power(call: Call, x: Operand, y: Operand) -> Value:
         return pointwise("SQRT", x) if y == 0.5 else pointwise("EXP", pointwise("LOG", x) * y)
     root = power(call, x, y // 2)
     return root * root * x if y % 2 else root * root
+
+
+def _whole_power(base: float, exponent: Value) -> tuple[Value, Value]:
+    """The nearest whole exponent, or 0 out of range, and its power from a table: EXP and LOG would not be exact."""
+    most = int(-math.log(torch.finfo(exponent.dtype).tiny, base))
+    table = constant(torch.tensor([float(base) ** each for each in range(-most, most + 1)], dtype=exponent.dtype))
+    whole = where(pointwise("ABS", exponent) <= most, pointwise("FLOOR", exponent + 0.5), 0)
+    return whole, reshape(take(table, cast(whole + most, torch.int32)), whole.dims)
 
 
 def _power_of_tensors(x: Value, y: Value) -> Value:
@@ -167,7 +192,10 @@ def toward_zero(call: Call, x: Value) -> Value:
 
 
 def _logarithm(base: int, call: Call, x: Value) -> Value:
-    return pointwise("LOG", x * 1.0) / math.log(base)
+    """Exact at the powers of its base, as its floor or ceiling is often taken."""
+    x = cast(x, wide(call.dtype))
+    whole, exact = _whole_power(base, pointwise("LOG", x) / math.log(base))
+    return whole + pointwise("LOG", x / exact) / math.log(base)
 
 
 lowers("log2")(partial(_logarithm, 2))

@@ -13,6 +13,8 @@ from hipserve.torch.lowering.indexing import take
 from hipserve.torch.lowering.table import Call, Refusal, lowers
 from hipserve.torch.values import Value, constant, permute, reduce, reshape, where, wide, with_extent
 
+REFLECTION = 2  # among grid_sample's padding modes
+
 
 class Taps(NamedTuple):
     """A sparse matrix: each of `outputs` gets its weight of one of `inputs`."""
@@ -43,9 +45,9 @@ def _mixed(x: Value, axis: int, extent: int, taps: Taps) -> Value:
     terms = reshape(take(x, constant(sources), axis), (*x.dims[:axis], *sources.shape, *x.dims[axis + 1 :]))
     shares = constant(weights.view(*weights.shape, *[1] * (x.rank - 1 - axis)))
     if weights.ne(1).any():
-        terms = (
-            terms * shares if weights.all() else where(shares.ne(0), terms * shares, 0)
-        )  # or infinities would spread
+        terms *= shares
+    if not weights.all():
+        terms = where(shares.ne(0), terms, 0)  # or infinities would spread
     dims = with_extent(x.dims, axis, extent)
     return reshape(reduce("ADD", terms, [axis + 1]) if terms.dims[axis + 1] > 1 else terms, dims)
 
@@ -97,6 +99,13 @@ def _interpolate(name: str, call: Call, x: Value, counts: Sequence[int], *settin
 def _interpolate_backward(name: str, call: Call, dy: Value, counts: Sequence[int], _: Any, *settings: Any) -> Value:
     taps = _interpolation_taps(name, call.dims[2:], counts, settings, dy.dtype)
     return resized(dy, call.dims[2:], [each.transposed() for each in taps])
+
+
+@lowers("grid_sampler_2d")
+def grid_sampler(call: Call, image: Value, grid: Value, mode: int, padding: int, align_corners: bool) -> Any:
+    if padding == REFLECTION:
+        raise Refusal('its padding_mode is "reflection"; it is lowered for "zeros" and "border"')
+    return NotImplemented
 
 
 _INTERPOLATIONS = (
