@@ -253,15 +253,25 @@ def test_no_hip_launch_has_more_than_2_to_the_32_threads_on_an_axis(op):
     assert calls and all(call.grid[0] * call.block < 2**32 and max(call.grid[1:]) < 2**16 for call in calls)
 
 
-@pytest.mark.parametrize("op", ["mul", "matmul"])
-def test_a_scaled_softmax_of_huge_values_is_finite(run, op):
+SCALINGS = {
+    "mul": lambda g, x, scale: g.mul(x, scale),
+    "matmul": lambda g, x, scale: g.matmul(x, scale),
+    "identity": lambda g, x, scale: g.identity(g.mul(x, scale)),
+    "concat": lambda g, x, scale: g.concat([g.mul(x, g.view(scale, (1, 2), offset=start)) for start in (0, 2)], 1),
+}
+
+
+@pytest.mark.parametrize("scaling", SCALINGS)
+def test_a_scaled_softmax_of_huge_values_is_finite(run, scaling):
     """Both readers of the product must see it rounded, or the difference at the maximum is not zero."""
     graph = Graph(io_data_type="float32")
-    scaled = getattr(graph, op)(graph.tensor("x", (8, 1)), graph.tensor("scale", (1, 4)))
+    scaled = SCALINGS[scaling](graph, graph.tensor("x", (8, 1)), graph.tensor("scale", (1, 4)))
     weights = graph.exp(graph.sub(scaled, graph.reduction(scaled, "max", axes=[1])))
     graph.div(weights, graph.reduction(weights, "add", axes=[1])).set_output().set_name("y")
     inputs = {"x": np.linspace(-3e30, 1e30, 8), "scale": np.full(4, 0.3)}
     np.testing.assert_allclose(run(graph, inputs)["y"], 0.25, rtol=1e-6)
+    # Only a compiler fuses a product into a sum, so without a GPU the source has to show the rounding.
+    assert any("tl.fma" in source.text for source in draft(graph, Target.named("sm_90")).sources.values())
 
 
 @pytest.mark.parametrize("size", [4, 16])

@@ -3,14 +3,16 @@
 from collections.abc import Iterator, Sequence
 
 from hipserve.engines import arena
-from hipserve.engines.contract import BENCHMARKING, WORKSPACE_LIMIT, Declined, Engine, Knob, Launch
+from hipserve.engines.contract import BENCHMARKING, WORKSPACE_LIMIT, Declined, Engine, Knob, Launch, Slot
 from hipserve.engines.dataflow import Dataflow
 from hipserve.engines.fusion import claims
 from hipserve.engines.fusion.launches import launches
 from hipserve.engines.fusion.lower import LOWERINGS, unusable_tensor
 from hipserve.engines.fusion.program import Program
 from hipserve.engines.fusion.style import MEMORY_STYLES, Style
-from hipserve.graph import Node
+from hipserve.graph import Concat, Gather, Node, Pointwise, PointwiseMode, View
+
+_SELECTIONS = (PointwiseMode.IDENTITY, PointwiseMode.BINARY_SELECT)
 
 
 def is_fusable(node: Node) -> bool:
@@ -39,9 +41,7 @@ class FusedEngine(Engine):
         return Declined("takes pointwise, reduction, normalization, pooling, quantization and hipserve.* nodes only")
 
     def lower(self, nodes: Sequence[Node], flow: Dataflow) -> Iterator[Sequence[Launch]]:
-        claimed, tried = set(nodes), []
-        written = (slot for node in nodes for slot in flow.writes[node])
-        shared = {slot for slot in written if len(flow.readers[slot]) + flow.is_port(slot) > 1}
+        claimed, shared, tried = set(nodes), _shared(nodes, flow), []
         for style in self.styles:
             program = Program(flow.target, style, flow.places, shared)
             self.write(program, nodes, flow)
@@ -56,3 +56,16 @@ class FusedEngine(Engine):
         for node in nodes:
             LOWERINGS[type(node)](program, node)
             program.finish()
+
+
+def _shared(nodes: Sequence[Node], flow: Dataflow) -> set[Slot]:
+    """The slots whose values reach several users, directly or through nodes that only move them."""
+    shared: set[Slot] = set()
+    for node in reversed(nodes):
+        shared.update(slot for slot in flow.writes[node] if len(flow.readers[slot]) + flow.is_port(slot) > 1)
+        moves = (
+            node.operation in _SELECTIONS if isinstance(node, Pointwise) else isinstance(node, View | Concat | Gather)
+        )
+        if moves and flow.writes[node][0] in shared:
+            shared.update(flow.reads[node])
+    return shared

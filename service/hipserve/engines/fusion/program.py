@@ -73,7 +73,7 @@ class Program:
     def __init__(
         self, target: Target, style: Style, places: Mapping[Tensor, Operand] = {}, shared: Container[Slot] = ()
     ) -> None:
-        """`shared` are the slots that have several users."""
+        """`shared` are the slots whose values reach several users."""
         self.target, self.style, self._places, self._shared = target, style, places, shared
         self.statements: list[Statement | Handwritten] = []
         self._unpacked: dict[Operand, Operand] = {}
