@@ -295,3 +295,9 @@ def test_the_extreme_of_a_virtual_half_equals_one_of_its_values(run, op, extreme
     best = graph.reduction(wide, extreme, axes=[0]).set_data_type("bfloat16" if op == "mul" else "float32")
     graph.cmp_eq(wide, best).set_output().set_name("wins")
     assert run(graph, random_inputs(graph.validate()))["wins"].any(axis=0).all()
+
+
+def test_a_single_float64_result_is_summed_in_float64(run):
+    graph = Graph(io_data_type="float32")
+    graph.reduction(graph.tensor("x", (2,)), "add", axes=[0]).set_output().set_name("y").set_data_type("float64")
+    equal(run(graph, {"x": np.array([1, 2.0**-30])})["y"], 1 + 2.0**-30)

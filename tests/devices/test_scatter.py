@@ -53,6 +53,15 @@ def test_any_axis_strides_and_types(run_gpu, seed):
     assert_right(run_gpu, *custom(5 * seed + 3))
 
 
+@pytest.mark.exhaustive
+def test_keys_past_32_bits(run_gpu):
+    count, extent = 2**15, 2**16 + 1
+    index = np.full(count, extent - 1)
+    index[::4] = 0
+    y = run_gpu(scatter(count, extent, 1, "float32"), {"updates": np.ones((count, 1)), "index": index})["y"]
+    assert (y[0], y[-1], y.sum()) == (count // 4, count * 3 // 4, count)
+
+
 def test_an_infinite_update_reaches_only_its_own_row(run_gpu):
     updates, index = np.ones((64, 2)), np.arange(64) % 3
     updates[1, 0] = np.inf

@@ -26,6 +26,7 @@ from hipserve.engines.layout import channels_last
 from hipserve.graph import ConvolutionBwd, ConvolutionFwd, ConvolutionWrw
 
 _WORTH_UNROLLING = 4096  # elements of dy for each processor
+_MOST_BAND_TERMS = 100  # products that a thread works out in one step, over all taps and rows
 
 
 def forward(multiplier: Multiplier, node: ConvolutionFwd) -> None:
@@ -69,7 +70,7 @@ def _tap_by_tap(
     A thread adds up a few neighbouring rows at a time, whose windows overlap.
     """
     height, count = windows[0].high + 1, math.prod(shape.taps)
-    most = min(4, 100 // count) if len(windows) > 1 else 1
+    most = min(4, _MOST_BAND_TERMS // count) if len(windows) > 1 else 1
     band = max(size for size in range(1, most + 1) if height % size == 0)
     bands, within = axes([height // band, band])
     (product,) = rewrite([product], dict.fromkeys(variables(windows[:1]), bands * band + within))

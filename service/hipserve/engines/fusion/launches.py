@@ -111,7 +111,7 @@ class _Part:
             and sum(part.grid.programs for part in parts) <= self.target.most_blocks(self.threads)
             and all(part.threads == self.threads and part.grid.stages == 1 and not part.is_product for part in parts)
             and all(self.read.isdisjoint(part.written) for part in bundle)
-            and not self.overwrites
+            and not self.overwrites  # other writers of one buffer, such as a concat's pieces, store different elements
         )
 
 

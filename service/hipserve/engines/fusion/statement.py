@@ -53,7 +53,7 @@ class Tiles:
     stages: int
     splits: int = 1
     persistent: int = 0  # programs for each processor, where they loop over the tiles
-    is_alone: bool = False  # other large operands, and sums, wait for the next kernel
+    is_alone: bool = False  # whether the epilogue leaves its large operands and its sums to the next kernel
 
 
 @dataclass(frozen=True)

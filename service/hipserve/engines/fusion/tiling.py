@@ -39,7 +39,7 @@ class Tiled:
     piece: Var  # the lanes of the columns in one round
     second_depth: Var  # the lanes of a product's depth in its right factor, where they run down and not across
     follow_ups: list[Statement]  # they combine partial results
-    overwrites: bool  # what an earlier kernel stored. Otherwise no two kernels store the same element
+    overwrites: bool  # whether it stores elements that an earlier kernel stored, as no other kernel does
 
     @property
     def stores(self) -> list[Store]:

@@ -7,7 +7,8 @@ from hipserve.graph import DataType, Node
 
 
 def real_kind(node: Node) -> str:
-    types = {tensor.data_type for tensor in node.inputs + node.outputs if tensor.size > 1}
+    """A float64 scalar among the inputs does not widen a node."""
+    types = {tensor.data_type for tensor in (*(each for each in node.inputs if each.size > 1), *node.outputs)}
     return FLOAT64 if DataType.DOUBLE in {node.compute_data_type, *types} else FLOAT32
 
 

@@ -43,7 +43,8 @@ def scatter_add(program: Program, node: ScatterAdd) -> None:
         program.write(node.y, at, program.reduce("sum", where(row.eq(number(at[node.axis])), update, 0), at, over))
         return
     count, position = node.index.size, flatten(over, node.index.dims)
-    keys = program.temporary(_TYPES[INT32 if (extent + 4) * count < 2**31 else INT64], [count], [1])
+    is_narrow = (extent + 4) * count < 2**31  # the sort's searches use the keys' type, and reach a few counts further
+    keys = program.temporary(_TYPES[INT32 if is_narrow else INT64], [count], [1])
     program.write(keys, [position], row * count + number(position))
     _add_sorted(program, node, sorting.sort(program, keys), kind)
 

@@ -26,7 +26,7 @@ def sort(program: Program, keys: Operand) -> Operand:
 
 
 def count_below(program: Program, keys: Operand, bound: Expr, start: Index = ZERO, run: int = 0) -> Expr:
-    """Among the sorted `run` of keys at `start`, or among all. The keys may end before the run does."""
+    """How many keys are less than `bound`, in the sorted `run` at `start` or in all. The keys may end within a run."""
     (count,), first = keys.dims, number(start, bound.kind)
     run = run or count
     found, most = const(0, bound.kind), minimum(count - first, run)
