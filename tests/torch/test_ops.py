@@ -263,6 +263,18 @@ def test_what_pytorch_gets_exactly(name, device_name):
     torch.testing.assert_close(results, function(x), rtol=0, atol=0, equal_nan=True)
 
 
+def test_powers_and_hyperbolic_functions_at_their_edges(device_name):
+    def function(tensors):
+        x, large = tensors
+        return [x[:, None] ** x, large.cosh(), large.sinh()]
+
+    x = torch.tensor([0.0, -0.0, 1, -1, 0.5, -0.5, 2, -3, math.inf, -math.inf, math.nan])
+    tensors = [x, torch.tensor([0, 89.3, -89.3, 90, -math.inf])]
+    _, results = lowered(function, tensors, device_name)
+    expected = [each.float() for each in function([each.double() for each in tensors])]
+    torch.testing.assert_close(results, expected, equal_nan=True)
+
+
 @pytest.mark.parametrize("low, high", [(-3, 4), (2**40, 2**40 + 5)])
 def test_random_integers_fill_their_range(low, high, device_name):
     _, (numbers,) = lowered(lambda _: [torch.randint(low, high, (200,))], [], device_name)

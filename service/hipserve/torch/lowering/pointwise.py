@@ -164,9 +164,12 @@ def _power_of_tensors(x: Value, y: Value) -> Value:
     if not x.dtype.is_floating_point:
         raise Refusal("its base and its exponent are both tensors of integers")
     y = cast(y, x.dtype)
-    size = pointwise("EXP", y * pointwise("LOG", pointwise("ABS", x)))
-    signed = where(pointwise("FLOOR", y).ne(y), math.nan, where(_is_odd(y), pointwise("NEG", size), size))
-    return where(y.eq(0) | x.eq(1), 1.0, where(x < 0, signed, size))
+    base, is_fraction = pointwise("ABS", x), pointwise("FLOOR", y).ne(y)
+    is_one = y.eq(0) | x.eq(1) | base.eq(1) & y.eq(y)
+    size = where(is_one, 1.0, pointwise("EXP", y * pointwise("LOG", base)))
+    is_negative = (x < 0) | (1 / x < 0)  # also -0
+    signed = where(is_negative & where(is_fraction, False, _is_odd(y)), pointwise("NEG", size), size)
+    return where(is_fraction & (x < 0) & (x > -math.inf), math.nan, signed)
 
 
 def _is_odd(whole: Value) -> Value:
@@ -209,7 +212,9 @@ def power_of_two(call: Call, x: Value) -> Value:
 
 @lowers("cosh")
 def cosh(call: Call, x: Value) -> Value:
-    return (pointwise("EXP", x * 1.0) + pointwise("EXP", x * -1.0)) * 0.5
+    """The exponential of the whole of x would overflow before its half does."""
+    root = pointwise("EXP", pointwise("ABS", x * 0.5))
+    return root * 0.5 * root + 0.5 / (root * root)
 
 
 @lowers("sinh")
