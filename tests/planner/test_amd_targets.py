@@ -74,7 +74,7 @@ def embedding_gradient(g):
 
 
 def depthwise_weight_gradient(g):
-    dims = (64, 144, 28, 28)
+    dims = (64, 144, 56, 56)
     dy, x = (g.tensor(name, dims, channels_last(dims)) for name in ("dy", "x"))
     return g.conv_wgrad(dy, x, (144, 1, 3, 3), padding=1)
 

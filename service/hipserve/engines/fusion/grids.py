@@ -13,7 +13,7 @@ from hipserve.target import Target
 _WORTH_SPLITTING = 32768  # elements of one program, past which a second launch costs less than idle processors
 _MOST_THREADS = 1024
 _MOST_STAGED = 8  # loads of one step. More keep memory busy by themselves, and may share lines of the L1 cache
-_MOST_TOTALS = 99  # of one thread
+_MOST_TOTALS = 64  # of one thread
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -96,7 +96,7 @@ class Reduction:
         A crossed kernel also reduces over its rows, so each program takes many and holds them whole.
         """
         # Each sum keeps a whole tile of running totals in registers.
-        per_thread = min(power_of_two(_MOST_TOTALS // max(sums, 1) + 1) // 2 or 1, 16) * style.work
+        per_thread = min(max(power_of_two(_MOST_TOTALS // max(sums, 1) + 1) // 2, 2), 16) * style.work
         target, whole, tile = self.target, power_of_two(self.columns), int(256 * per_thread)
         if self.along:
             fits = whole * max(len(streams), 1) <= style.held or whole <= 8192
