@@ -301,3 +301,13 @@ def test_a_single_float64_result_is_summed_in_float64(run):
     graph = Graph(io_data_type="float32")
     graph.reduction(graph.tensor("x", (2,)), "add", axes=[0]).set_output().set_name("y").set_data_type("float64")
     equal(run(graph, {"x": np.array([1, 2.0**-30])})["y"], 1 + 2.0**-30)
+
+
+@pytest.mark.parametrize("copy", [Graph.identity, lambda g, x: g.view(x, (2, 2))], ids=["identity", "view"])
+def test_an_output_that_copies_a_virtual_half_is_read_as_it_is_stored(run, copy):
+    graph = Graph(io_data_type="bfloat16")
+    virtual = graph.add(graph.tensor("x", (4,), data_type="float32"), 1.0).set_data_type("bfloat16")
+    graph.sub(copy(graph, virtual).set_output().set_name("y"), 1.0).set_output().set_name("rest")
+    outputs = run(graph, {"x": np.full(4, 2**-10)})
+    equal(outputs["y"], 1)
+    equal(outputs["rest"], 0)

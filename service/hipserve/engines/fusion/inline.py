@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from hipserve.engines.fusion.expr import TRUE, Buffer, Expr, load, masked, rewrite, walk, width
+from hipserve.engines.fusion.expr import HALVES, TRUE, Buffer, Expr, load, masked, rewrite, walk, width
 from hipserve.engines.fusion.statement import Handwritten, Statement
 from hipserve.engines.index import Index, solve, volume
 
@@ -25,18 +25,21 @@ def prune(statements: Sequence[Work], escapes: Callable[[Buffer], bool]) -> list
     return live[::-1]
 
 
-def round_before_extremes(statements: Sequence[Work]) -> None:
+def round_where_it_shows(statements: Sequence[Work], escapes: Callable[[Buffer], bool]) -> None:
     """A virtual half may stay in float32 within a kernel, though other kernels load it rounded.
 
-    So it is rounded at once on its way to a maximum or a minimum, which must equal one of the values for every reader.
+    So it is rounded at once on its way to a maximum or a minimum, which must equal one of the values for every reader,
+    and on its way to a copy that leaves the step.
     """
-    compared: set[Buffer] = set()
+    exact: set[Buffer] = set()
     for statement in reversed(statements):
         if not isinstance(statement, Statement):
             continue
-        if statement.reduce in ("maximum", "minimum") or (statement.target in compared and not statement.reduce):
-            compared.update(statement.reads)
-        if statement.target in compared and (value := statement.store.value).op == "soften":
+        value, is_exact = statement.store.value, statement.target in exact
+        is_copied_out = value.op == "load" and value.kind in HALVES and escapes(statement.target)
+        if statement.reduce in ("maximum", "minimum") or (not statement.reduce and (is_exact or is_copied_out)):
+            exact.update(statement.reads)
+        if is_exact and value.op == "soften":
             statement.store = replace(statement.store, value=value.args[0].to(value.kind))
 
 

@@ -11,7 +11,7 @@ from hipserve.engines import arena
 from hipserve.engines.contract import Check, Launch, Slot, Source
 from hipserve.engines.fusion.emit import Emitter
 from hipserve.engines.fusion.expr import Buffer, loads
-from hipserve.engines.fusion.inline import inline, prune, round_before_extremes
+from hipserve.engines.fusion.inline import inline, prune, round_where_it_shows
 from hipserve.engines.fusion.program import Program
 from hipserve.engines.fusion.schedule import Scheduler
 from hipserve.engines.fusion.tiling import Tiled
@@ -35,7 +35,7 @@ def launches(program: Program, is_read_later: Callable[[Slot], bool]) -> list[La
         return isinstance(buffer.slot, Check) or is_read_later(buffer.slot)
 
     statements = prune(program.statements, escapes)
-    round_before_extremes(statements)
+    round_where_it_shows(statements, escapes)
     statements = inline(statements, escapes, program.style.frugal)
     kernels: list[_Part | Launch] = []
     touched: set[Slot | Check] = set()
