@@ -18,6 +18,10 @@ class Target(Struct, frozen=True):
     shared_bytes: int  # the most that one block may use
     processors: int  # of the family's flagship; it only sizes grids
 
+    @property
+    def has_tf32(self) -> bool:
+        return self.name in ("sm_80", "sm_90", "gfx942", "interpreter")
+
     def most_blocks(self, threads: int) -> int:
         """Along a grid's first axis. HIP counts an axis in threads, in 32 bits."""
         return (2**32 - 1) // threads if self.backend == "hip" else 2**31 - 1

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 from hipserve.engines.attention import tiles
 from hipserve.engines.attention.arguments import TRITON_TYPES, Arguments
-from hipserve.engines.attention.tiles import cdiv, query_tiles
+from hipserve.engines.attention.tiles import query_tiles
 from hipserve.engines.contract import ALLOW_TF32, Declined, Engine, Launch
 from hipserve.engines.dataflow import Dataflow
+from hipserve.engines.fusion.grids import ceil_div
 from hipserve.graph import DataType, Node, Sdpa, SdpaBackward
 from hipserve_kernels.triton.attention.problem import Tiling
 
@@ -88,9 +89,11 @@ def _backward(arguments: Arguments, by_query: Tiling, by_key: Tiling, by_both: T
         parts = [(problem.k.heads, replace(problem, dv=None)), (problem.v.heads, replace(problem, dk=None))]
     for heads, part in parts:
         tiling = tiles.in_turns(by_key, problem, problem.batches * heads)
-        programs = problem.batches * heads * cdiv(problem.keys, tiling.keys)
+        programs = problem.batches * heads * ceil_div(problem.keys, tiling.keys)
         launches.append(arguments.launch("backward.key_gradients", programs, tiling, part))
     if bias := problem.dbias:
-        programs = bias.batches * bias.heads * cdiv(bias.rows, by_both.queries) * cdiv(bias.columns, by_both.keys)
+        programs = (
+            bias.batches * bias.heads * ceil_div(bias.rows, by_both.queries) * ceil_div(bias.columns, by_both.keys)
+        )
         launches.append(arguments.launch("backward.bias_gradient", programs, by_both))
     return launches

@@ -6,6 +6,7 @@ from typing import Any
 
 from hipserve.engines.contract import ALLOW_TF32, Check, Launch, Operand, Slot, Source
 from hipserve.engines.dataflow import Dataflow
+from hipserve.engines.fusion.grids import power_of_two
 from hipserve.graph import DataType, Sdpa, SdpaBackward, Tensor, row_major
 from hipserve_kernels.triton.attention.problem import Place, Problem, Tiling
 
@@ -44,7 +45,7 @@ def attention_{function}({pointers}, C: tl.constexpr, T: tl.constexpr):
 
 def padded(extent: int) -> int:
     """The least power of two that holds it and that a matrix product takes."""
-    return max(16, 1 << (extent - 1).bit_length())
+    return max(16, power_of_two(extent))
 
 
 def operand_type(node: Sdpa | SdpaBackward) -> DataType:
@@ -100,7 +101,7 @@ class Arguments:
             varies=any(isinstance(arg, Check) for arg in self._positions),
             late_scale=scale if plain and 2**-60 < scale < 2**60 else None,
             operand_type=TRITON_TYPES[operands],
-            precision="tf32" if self._flow.knob(ALLOW_TF32) and _has_tf32(self._flow.target.name) else "ieee",
+            precision="tf32" if self._flow.knob(ALLOW_TF32) and self._flow.target.has_tf32 else "ieee",
             weight_type=TRITON_TYPES[node.q.data_type] if node.q.data_type.bits == 8 else None,
             **places,
         )
@@ -148,10 +149,6 @@ class Arguments:
 
     def _position(self, arg: Operand | Check) -> int:
         return self._positions.setdefault(arg, len(self._positions))
-
-
-def _has_tf32(target: str) -> bool:
-    return not target.startswith("gfx") or target == "gfx942"
 
 
 def _pointer_type(arg: Operand | Check) -> str:

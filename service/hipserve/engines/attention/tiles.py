@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from hipserve.engines.attention.arguments import padded
+from hipserve.engines.fusion.grids import ceil_div
 from hipserve.target import Target
 from hipserve_kernels.triton.attention.problem import Problem, Tiling
 
@@ -60,10 +61,6 @@ LEAST_SPLIT_TILES = 4
 MOST_SPLITS = 64
 
 
-def cdiv(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def choices(kernel: str, problem: Problem, target: Target) -> list[Tiling]:
     """No larger than the problem."""
     pack = 1
@@ -102,7 +99,7 @@ def _suits_tma(kernel: str, problem: Problem, target: Target) -> bool:
 
 
 def query_tiles(problem: Problem, tiling: Tiling) -> int:
-    return problem.batches * problem.heads // tiling.pack * cdiv(problem.queries * tiling.pack, tiling.queries)
+    return problem.batches * problem.heads // tiling.pack * ceil_div(problem.queries * tiling.pack, tiling.queries)
 
 
 def in_turns(tiling: Tiling, problem: Problem, units: int) -> Tiling:

@@ -30,10 +30,12 @@ class Axes:
 def is_scattered(factor: Expr, axes: Axes) -> bool:
     """Whether each term of a step must work out its own coordinates, for its address or its mask."""
     summed = variables(axes.summed)
+    if summed[-1].size % 32 == 0:  # a step stays within one run of the innermost axis
+        return False
     depth = Var(volume(summed))
     found = walk(rewrite([factor], spread(depth.index, summed)))
     atoms = (atom for expr in found for arg in expr.args if isinstance(arg, Index) for atom in arg.terms)
-    return summed[-1].size % 32 != 0 and any(isinstance(atom, Digit) and depth in atom.vars for atom in atoms)
+    return any(isinstance(atom, Digit) and depth in atom.vars for atom in atoms)
 
 
 def is_interleaved(factor: Expr, axes: Axes) -> bool:

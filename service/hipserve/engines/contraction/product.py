@@ -15,7 +15,6 @@ from hipserve.engines.fusion.statement import Product, Statement, Store, Tiles
 from hipserve.engines.index import variables, volume
 from hipserve.graph import DataType, Node
 
-_HAS_TF32 = ("sm_80", "sm_90", "gfx942", "interpreter")
 _WORTH_A_PASS = 2**14  # elements of the result for each processor
 
 
@@ -112,7 +111,7 @@ class Multiplier:
         return kind == FLOAT32 and self._precision(kind) == "ieee" and self.program.target.warp_size == 32
 
     def _precision(self, kind: str) -> str:
-        return "tf32" if kind == FLOAT32 and self.allow_tf32 and self.program.target.name in _HAS_TF32 else "ieee"
+        return "tf32" if kind == FLOAT32 and self.allow_tf32 and self.program.target.has_tf32 else "ieee"
 
 
 def _fills_no_tile(axes: Axes) -> bool:
