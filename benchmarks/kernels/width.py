@@ -131,6 +131,7 @@ def pooling_backward(c, s):
     if s.random() < 0.5:
         c.output(c.graph.resample_bwd(dy, "avgpool_include_padding", window, dims, stride=stride, padding=padding))
         c.function = lambda dy, x: aten.avg_pool2d_backward(dy, x, *geometry, False, True, None)
+        c.reference = lambda dy, x: c.function(dy.contiguous(), x.contiguous())  # 2.11 misplaces channels-last padding
     else:
         index = c.input(pooled, "int64", s.last, fill=lambda _, dy, x: aten.max_pool2d_with_indices(x, *geometry)[1])
         c.output(c.graph.resample_bwd(dy, "maxpool", window, dims, stride=stride, padding=padding, index=index))

@@ -22,6 +22,10 @@ class Target(Struct, frozen=True):
     def has_tf32(self) -> bool:
         return self.name in ("sm_80", "sm_90", "gfx942", "interpreter")
 
+    @property
+    def has_float64_cores(self) -> bool:
+        return self.backend in ("cuda", "interpreter")
+
     def most_blocks(self, threads: int) -> int:
         """Along a grid's first axis. HIP counts an axis in threads, in 32 bits."""
         return (2**32 - 1) // threads if self.backend == "hip" else 2**31 - 1

@@ -7,6 +7,7 @@ from hipserve.engines.contraction.epilogue import Epilogue
 from hipserve.engines.fusion import grids
 from hipserve.engines.numpy import reference
 from hipserve.graph import DataType, Graph
+from hipserve.target import Target
 from hipserve.verify import compare, random_inputs
 from tests.cases import FAMILIES
 from tests.cases.case import Case
@@ -105,6 +106,21 @@ def test_a_program_that_loops_over_tiles(run_gpu):
     assert_right(run_gpu, graph, random_inputs(graph))
 
 
+@pytest.fixture
+def plain_arithmetic(monkeypatch):
+    """As RDNA multiplies float32."""
+    monkeypatch.setattr(Target, "has_float64_cores", False)
+
+
+@pytest.mark.parametrize("other", ["float64", "float32", "bfloat16", "fp8_e4m3", "int8"])
+@pytest.mark.parametrize("own", ["float64", "float32"])
+def test_a_wide_factor_beside_each_width(run_gpu, own, other):
+    graph = Graph(io_data_type=own, compute_data_type=own)
+    graph.matmul(graph.tensor("a", (70, 300)), graph.tensor("b", (300, 90), data_type=other)).set_output()
+    assert_right(run_gpu, graph, random_inputs(graph.validate()))
+
+
+@pytest.mark.usefixtures("plain_arithmetic")
 @pytest.mark.parametrize("rows, columns, copied", [(130, 97, 97), (7, 1030, 7)], ids=["weights", "skinny"])
 def test_a_float32_factor_that_lies_along_the_sum_is_transposed(run_gpu, rows, columns, copied):
     graph, depth = Graph(io_data_type="float32"), 101 * run_gpu.device.target.processors
@@ -116,6 +132,7 @@ def test_a_float32_factor_that_lies_along_the_sum_is_transposed(run_gpu, rows, c
     assert_right(run_gpu, graph, random_inputs(graph.validate()))
 
 
+@pytest.mark.usefixtures("plain_arithmetic")
 @pytest.mark.parametrize("seed", seeded(24, 90))
 def test_float32_products_with_a_transposed_factor(run_gpu, monkeypatch, seed):
     monkeypatch.setattr(factors, "_WORTH_A_LAUNCH", 0)

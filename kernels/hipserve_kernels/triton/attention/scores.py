@@ -79,7 +79,11 @@ def block_is_shown(P, C: tl.constexpr, b, head, query, key):
 
 @triton.jit
 def product(a, b, C: tl.constexpr, sums=None):
-    return tl.dot(as_operand(a, C), b, sums, input_precision=C.precision)
+    if C.precision == "float64":
+        result = tl.dot(a.to(tl.float64), b.to(tl.float64), out_dtype=tl.float64).to(tl.float32)
+        return result if sums is None else sums + result
+    else:
+        return tl.dot(as_operand(a, C), b, sums, input_precision=C.precision)
 
 
 @triton.jit

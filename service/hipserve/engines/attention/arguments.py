@@ -4,9 +4,10 @@ import math
 from dataclasses import fields, replace
 from typing import Any
 
-from hipserve.engines.contract import ALLOW_TF32, Check, Launch, Operand, Slot, Source
+from hipserve.engines.contract import Check, Launch, Operand, Slot, Source
 from hipserve.engines.dataflow import Dataflow
 from hipserve.engines.fusion.grids import power_of_two
+from hipserve.engines.precision import precision
 from hipserve.graph import DataType, Sdpa, SdpaBackward, Tensor, row_major
 from hipserve_kernels.triton.attention.problem import Place, Problem, Tiling
 
@@ -101,7 +102,7 @@ class Arguments:
             varies=any(isinstance(arg, Check) for arg in self._positions),
             late_scale=scale if plain and 2**-60 < scale < 2**60 else None,
             operand_type=TRITON_TYPES[operands],
-            precision="tf32" if self._flow.knob(ALLOW_TF32) and self._flow.target.has_tf32 else "ieee",
+            precision=precision([node], self._flow) if operands == DataType.FLOAT else "ieee",
             weight_type=TRITON_TYPES[node.q.data_type] if node.q.data_type.bits == 8 else None,
             **places,
         )

@@ -50,8 +50,9 @@ RDNA = {
     "query_gradient": {64: [T(64, 32, 4, 1)], 256: [T(32, 16, 8, 1), T(64, 16, 4, 1)]},
     "key_gradients": {64: [T(16, 64, 4, 1)], 256: [T(16, 32, 8, 1), T(32, 32, 4, 1)]},
 }
-# Float32 products take twice the memory, and on most targets have no matrix instruction.
+# Float32 products take twice the memory, and in float64 twice the registers.
 FLOAT32 = {64: [T(32, 32, 4, 2)], 256: [T(16, 16, 4, 1), T(32, 32, 8, 1)]}
+FLOAT32_ON_CORES = {128: [T(32, 32, 4, 2), T(64, 32, 4, 2)], 256: [T(16, 32, 4, 1), T(16, 16, 4, 1)]}
 BIAS_GRADIENT = {64: [T(64, 64, 4, 1)], 256: [T(32, 32, 4, 1)]}
 
 FEW_ROWS = 32
@@ -68,7 +69,7 @@ def choices(kernel: str, problem: Problem, target: Target) -> list[Tiling]:
         pack = math.gcd(problem.heads // problem.k.heads, problem.heads // problem.v.heads)
     rows = problem.queries * pack
     if problem.operand_type == "fp32":
-        table = FLOAT32
+        table = FLOAT32 if problem.precision == "ieee" else FLOAT32_ON_CORES
     elif kernel == "bias_gradient":
         table = BIAS_GRADIENT
     else:
@@ -79,7 +80,8 @@ def choices(kernel: str, problem: Problem, target: Target) -> list[Tiling]:
     for tiling in next(tilings for largest, tilings in table.items() if size <= largest):
         if tiling.tma and not _suits_tma(kernel, problem, target):
             continue
-        queries = padded(rows) if rows <= FEW_ROWS and table is not FLOAT32 else min(tiling.queries, padded(rows))
+        takes_all = rows <= FEW_ROWS and problem.operand_type != "fp32"
+        queries = padded(rows) if takes_all else min(tiling.queries, padded(rows))
         keys = min(tiling.keys, padded(problem.keys))
         warps = tiling.warps if queries * keys >= tiling.queries * tiling.keys else 4
         fitted.append(replace(tiling, queries=queries, keys=keys, warps=warps, pack=pack))

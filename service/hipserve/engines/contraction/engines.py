@@ -10,9 +10,12 @@ from hipserve.engines.contraction.matmul import matmul
 from hipserve.engines.contraction.product import Multiplier
 from hipserve.engines.dataflow import Dataflow
 from hipserve.engines.fusion.engine import FusedEngine, is_fusable
+from hipserve.engines.fusion.expr import FLOAT32
+from hipserve.engines.fusion.lower.arithmetic import real_kind
 from hipserve.engines.fusion.program import Program
 from hipserve.engines.fusion.style import PRODUCT_STYLES
 from hipserve.engines.layout import CONVOLUTIONS
+from hipserve.engines.precision import precision
 from hipserve.graph import (
     BlockScaleDequantize,
     ConvolutionBwd,
@@ -39,7 +42,8 @@ class _ProductEngine(FusedEngine):
                 results.update(flow.writes[node])
                 later.append(node)
         operands = sum(tensor.nbytes for tensor in anchor.inputs)
-        multiplier = Multiplier(program, bool(flow.knob(ALLOW_TF32)), Epilogue.after(anchor, later, flow), operands)
+        how = precision(nodes[: position + 1], flow, is_float32=real_kind(anchor) == FLOAT32)
+        multiplier = Multiplier(program, how, Epilogue.after(anchor, later, flow), operands)
         self.write_product(multiplier, anchor, nodes[:position])
         program.finish()
         super().write(program, later, flow)

@@ -9,7 +9,7 @@ from hipserve.engines.contract import Slot
 from hipserve.engines.dataflow import Dataflow
 from hipserve.graph import Batchnorm, BatchnormBackward, Node, Pointwise, Reduction, View
 
-_LONG_PRODUCT = 512  # terms
+_LONG_PRODUCT = 640  # terms
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 from hipserve.engines.contraction import factors, tiles
 from hipserve.engines.contraction.epilogue import Epilogue
 from hipserve.engines.contraction.factors import Axes
-from hipserve.engines.fusion.expr import FLOAT32, HALVES, INT32, INT64, Expr, const, make, width
+from hipserve.engines.fusion.expr import FLOAT32, FLOAT64, HALVES, INT32, INT64, Expr, const, make, width
 from hipserve.engines.fusion.lower.arithmetic import real_kind
 from hipserve.engines.fusion.program import Program, position
 from hipserve.engines.fusion.statement import Product, Statement, Store, Tiles
 from hipserve.engines.index import variables, volume
+from hipserve.engines.precision import Precision
 from hipserve.graph import DataType, Node
 
 _WORTH_A_PASS = 2**14  # elements of the result for each processor
@@ -32,8 +33,11 @@ def factor_kind(node: Node, types: Sequence[DataType]) -> str:
 
 def term(left: Expr, right: Expr, kind: str) -> Expr:
     """One product, in the type that it is summed in."""
-    kind = FLOAT32 if width(kind) == 2 else kind
-    return left.to(kind) * right.to(kind)
+    return left.to(_sum_kind(kind)) * right.to(_sum_kind(kind))
+
+
+def _sum_kind(kind: str) -> str:
+    return FLOAT32 if kind in HALVES else kind
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,7 @@ class Multiplier:
     """Writes the products of one step into its program."""
 
     program: Program
-    allow_tf32: bool
+    precision: Precision  # where the factors are float32 or float64
     epilogue: Epilogue
     operand_bytes: int
 
@@ -66,8 +70,9 @@ class Multiplier:
             columns,
             depth,
             run,
-            item=min(width(kind), 4),
-            on_matrix_cores=width(kind) == 2 or self._precision(kind) == "tf32",
+            item=width(kind),
+            on_matrix_cores=width(kind) == 2 or self._precision(kind) != "ieee",
+            in_float64=self._precision(kind) == FLOAT64,
             epilogue=moved,
             sums=0 if is_alone else epilogue.sums,
             traffic=self.operand_bytes + int(moved * size),
@@ -90,7 +95,8 @@ class Multiplier:
     ) -> Expr:
         """Only the first `terms` products count, where given: a multiple of `granule`. The rest must be zero."""
         may_reduce = terms is None and not self.program.style.frugal  # a long reduction needs memory for its parts
-        if kind not in (FLOAT32, *HALVES) or not variables(axes.summed) or (may_reduce and _fills_no_tile(axes)):
+        has_cores = kind in (FLOAT32, *HALVES) or self._precision(kind) == FLOAT64
+        if not has_cores or not variables(axes.summed) or (may_reduce and _fills_no_tile(axes)):
             return self.direct(left, right, kind, axes)
         left, right = left.to(kind), right.to(kind)
         if terms is None and self._lacks_matrix_cores(kind):
@@ -98,9 +104,9 @@ class Multiplier:
         batch, rows, columns, summed = axes.groups
         sizes = volume(batch), volume(rows), volume(columns), volume(summed)
         cut = cut or self.tiles(kind, *sizes, summed[-1].size, terms is None, factors.is_scattered(right, axes))
-        value = make("factors", FLOAT32, left, right, terms or const(volume(summed), INT32))
+        value = make("factors", _sum_kind(kind), left, right, terms or const(volume(summed), INT32))
         product = Product(batch, rows, columns, cut, self._precision(kind), granule, factors.is_interleaved(left, axes))
-        store = Store(self.program.buffer(FLOAT32, axes.result), position(axes.result), value)
+        store = Store(self.program.buffer(value.kind, axes.result), position(axes.result), value)
         return self.program.assign(Statement(store, variables(axes.result), summed, "sum", product))
 
     def direct(self, left: Expr, right: Expr, kind: str, axes: Axes) -> Expr:
@@ -110,8 +116,8 @@ class Multiplier:
     def _lacks_matrix_cores(self, kind: str) -> bool:
         return kind == FLOAT32 and self._precision(kind) == "ieee" and self.program.target.warp_size == 32
 
-    def _precision(self, kind: str) -> str:
-        return "tf32" if kind == FLOAT32 and self.allow_tf32 and self.program.target.has_tf32 else "ieee"
+    def _precision(self, kind: str) -> Precision:
+        return self.precision if kind in (FLOAT32, FLOAT64) else "ieee"
 
 
 def _fills_no_tile(axes: Axes) -> bool:

@@ -83,6 +83,20 @@ RDNA = Machine(
         (16, 64, 64, 4, 2, 0.20, 4),
     ),
 )
+HOPPER_FLOAT64 = replace(
+    HOPPER,
+    rate=0.9e6,
+    shapes=_shapes(
+        (64, 64, 32, 4, 4, 0.92, 3),
+        (64, 64, 64, 4, 3, 0.90, 3),
+        (128, 64, 32, 4, 4, 0.78, 2),
+        (64, 32, 32, 4, 4, 0.70, 4),
+        (32, 64, 32, 4, 4, 0.70, 4),
+        (128, 16, 32, 4, 4, 0.50, 4),
+        (16, 128, 32, 4, 4, 0.50, 4),
+        (32, 32, 64, 4, 4, 0.50, 4),
+    ),
+)
 AMPERE = replace(HOPPER, rate=2.9e6, float32_rate=0.18e6, bandwidth=16e3)
 
 _LAUNCH = 1.7  # microseconds, for the kernel that adds up a split product
@@ -100,6 +114,7 @@ class Problem:
     run: int  # a tile's depth should divide this, so that a step stays within one tap of a filter
     item: int  # bytes of a factor
     on_matrix_cores: bool
+    in_float64: bool
     epilogue: float  # bytes moved for each element of the result
     sums: int  # over the rows, in the epilogue
     traffic: int  # bytes of the factors and the result
@@ -107,7 +122,9 @@ class Problem:
     is_scattered: bool  # each term of the right factor needs an address of its own, as in a weight gradient's windows
 
 
-def machine(target: Target) -> Machine:
+def machine(problem: Problem, target: Target) -> Machine:
+    if problem.in_float64:
+        return HOPPER_FLOAT64
     if target.backend == "hip":
         return CDNA if target.warp_size == 64 else RDNA
     return AMPERE if target.name == "sm_80" else HOPPER
@@ -115,7 +132,7 @@ def machine(target: Target) -> Machine:
 
 def ranked(problem: Problem, target: Target) -> list[Tiles]:
     """Fastest first, by the model. Each shape comes with its two best numbers of splits."""
-    model, estimates = machine(target), dict[Tiles, float]()
+    model, estimates = machine(problem, target), dict[Tiles, float]()
     for shape in model.shapes:
         tiles = _fitted(shape.tiles, problem)
         if not problem.on_matrix_cores and tiles.rows * tiles.columns > 64 * tiles.warps * target.warp_size:

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from hipserve.engines.fusion.expr import LOOPS, TRUE, Buffer, Expr, walk
+from hipserve.engines.fusion.expr import FLOAT64, LOOPS, TRUE, Buffer, Expr, walk
 from hipserve.engines.fusion.program import identity
 from hipserve.engines.fusion.statement import Store
 from hipserve.engines.fusion.tiling import Tiled
@@ -118,7 +118,8 @@ class Emitter:
             if expr.op == "dot":
                 left = self._widened(expr.args[0], [self._grid.rows.lane, expr.args[3]])
                 right = self._widened(expr.args[1], [expr.args[4], self._grid.columns.lane])
-                update = f'tl.dot({left.text}, {right.text}, {total.text}, input_precision="{expr.args[6]}")'
+                how = "out_dtype=tl.float64" if expr.kind == FLOAT64 else f'input_precision="{expr.args[6]}"'
+                update = f"tl.dot({left.text}, {right.text}, {total.text}, {how})"
             else:
                 update = f"parts.{expr.args[0]}({total.text}, {self._value(expr.args[1]).text})"
             self._scopes[-1].lines.append(f"{total.text} = {update}")
@@ -130,12 +131,16 @@ class Emitter:
         outside.names.update(zip(carried, totals, strict=True))
 
     def _store(self, stores: Sequence[Store], terms: Sequence[Expr]) -> None:
-        """All values and loads first, so that an output may be the memory of an input."""
-        lines = []
+        """All values and loads first, so that an output may be the memory of an input.
+
+        A value is stored after those made from it: Triton 3.6 would make them from its store's copy, too early.
+        """
+        texts = []
         for store in stores:
             pointer, value = self._pointer(store.target, store.address, store.vars), self._value(store.value)
             mask = "" if store.mask is TRUE else f", {self._value(store.mask).text}"
-            lines.append(f"tl.store({pointer.text}, {value.text}{mask})")
+            texts.append((store.value.weight, f"tl.store({pointer.text}, {value.text}{mask})"))
+        lines = [text for _, text in sorted(texts, key=lambda each: -each[0])]
         for expr in walk(terms, lambda expr: not self._known(expr)):
             if expr.op == "load":
                 self._value(expr)

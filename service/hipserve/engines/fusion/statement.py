@@ -9,6 +9,7 @@ from functools import cached_property
 from hipserve.engines.contract import Launch
 from hipserve.engines.fusion.expr import TRUE, Buffer, Expr, LoadRule, number, rewrite, walk
 from hipserve.engines.index import Index, Var, volume
+from hipserve.engines.precision import Precision
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class Product:
     rows: tuple[Var, ...]
     columns: tuple[Var, ...]
     tiles: Tiles
-    precision: str  # for float32 factors: "ieee" or "tf32"
+    precision: Precision
     granule: int  # divides the number of terms, which may depend on `batch`
     is_interleaved: bool  # members of the batch share lines of memory, as small groups of channels do
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from hipserve.engines.fusion import grids, reductions
 from hipserve.engines.fusion.expr import (
+    FLOAT64,
     INT32,
     TRUE,
     Buffer,
@@ -164,9 +165,12 @@ class _Tiler:
             trips = (terms + (lanes - 1)) // lanes
             tails = [number(depth, terms.kind) < terms if product.granule % lanes else TRUE for depth in depths]
         left, right = (masked(factor, tail) for factor, tail in zip(factors.args, tails, strict=False))
+        if product.precision == FLOAT64:
+            left, right = left.to(FLOAT64), right.to(FLOAT64)
         covered = grid.rows.lane.index + grid.columns.lane.index
         bound = grid.depth.step, grid.depth.lane, self._second_depth
-        dot = make("dot", factors.kind, left, right, *bound, trips, product.precision, covered)
+        kind = FLOAT64 if left.kind == FLOAT64 else factors.kind
+        dot = make("dot", kind, left, right, *bound, trips, product.precision, covered).to(factors.kind)
         return make("piece", dot.kind, dot, grid.columns.lane, grid.columns.lane.index)
 
     def _early_loads(self, stores: list[Store], piece: Var) -> list[Expr]:
