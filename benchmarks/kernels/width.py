@@ -222,14 +222,15 @@ def indexing(c, s):
         c.function = lambda index, rows: rows.new_zeros(extent, length).index_add_(0, index, rows)
 
 
-def register(family, turn):
-    size, data_type, last = SIZES[turn % 5], TYPES[turn % 3], bool(turn % 2)
-    name = f"width-{family.__name__.replace('_', '-')}-{turn}-{size}-{data_type}"
+def name(family, turn):
+    return f"width-{family.__name__.replace('_', '-')}-{turn}-{SIZES[turn % 5]}-{TYPES[turn % 3]}"
 
-    @case("width", name)
+
+def register(family, turn):
+    @case("width", name(family, turn))
     def _(c):
-        c.graph = Graph(io_data_type=data_type)
-        family(c, Shapes(name, size, last))
+        c.graph = Graph(io_data_type=TYPES[turn % 3])
+        family(c, Shapes(name(family, turn), SIZES[turn % 5], last=bool(turn % 2)))
 
 
 FAMILIES = (

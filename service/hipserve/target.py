@@ -26,6 +26,11 @@ class Target(Struct, frozen=True):
     def has_float64_cores(self) -> bool:
         return self.backend in ("cuda", "interpreter")
 
+    @property
+    def overlaps_launches(self) -> bool:
+        """NVIDIA calls it programmatic dependent launch."""
+        return self.name == "sm_90"
+
     def most_blocks(self, threads: int) -> int:
         """Along a grid's first axis. HIP counts an axis in threads, in 32 bits."""
         return (2**32 - 1) // threads if self.backend == "hip" else 2**31 - 1
@@ -64,3 +69,4 @@ class Binary(Struct, frozen=True):
     null_pointers: int = 0  # trailing parameters that the compiler added
     registers: int = 0
     spilled_bytes: int = 0
+    starts_early: bool = False  # it may, because it waits for the kernel ahead by itself

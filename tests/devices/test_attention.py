@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from hipserve.engines.attention import tiles
 from hipserve.engines.numpy import reference
 from hipserve.engines.toolchain.triton_aot import compile_triton
 from hipserve.errors import InvalidRequest, UnsupportedGraph
@@ -18,6 +19,12 @@ ENGINE = "TRITON_ATTENTION"
 TYPES = ["bfloat16", "float16", "float32"]
 AMD = [name for name, target in TARGETS.items() if target.backend == "hip"]
 GRADIENTS = ("dq", "dk", "dv")
+
+
+@pytest.fixture
+def copy_engine(monkeypatch):
+    """Offers its tiles for short sequences too."""
+    monkeypatch.setattr(tiles, "LEAST_TMA_ROWS", 256)
 
 
 def on_gpu(*values):
@@ -84,7 +91,7 @@ def test_features_in_combination(run_gpu, family, seed):
         ),
     ],
 )
-def test_every_candidate_of_the_tuner(run_gpu, shape):
+def test_every_candidate_of_the_tuner(run_gpu, copy_engine, shape):
     graph = build(**shape)
     inputs, knobs = random_inputs(graph), {"global.benchmarking": 1}
     expected, trials = reference(graph, inputs), run_gpu.draft(graph, ENGINE, knobs).trials
@@ -96,7 +103,7 @@ def test_every_candidate_of_the_tuner(run_gpu, shape):
             assert not compare(graph, expected, resident.run()), index
 
 
-def test_copy_engine_stops_at_each_sequences_end(run_gpu):
+def test_copy_engine_stops_at_each_sequences_end(run_gpu, copy_engine):
     lengths = dict.fromkeys(("seq_len_q", "seq_len_kv"), ((3, 1, 1, 1), "int32"))
     graph = build(256, 256, 128, (2, 1), batch=3, backward="chained", extra=lengths)
     inputs = random_inputs(graph)

@@ -1,8 +1,10 @@
 """The Triton engines against the float64 reference, on seeded graphs. A real GPU gets many more of them."""
 
+from dataclasses import replace
+
 import pytest
 
-from hipserve.engines.contraction import convolution, factors, product
+from hipserve.engines.contraction import convolution, factors, product, tiles
 from hipserve.engines.contraction.epilogue import Epilogue
 from hipserve.engines.fusion import grids
 from hipserve.engines.numpy import reference
@@ -162,6 +164,29 @@ def test_random_graphs_with_their_epilogues_apart(run_gpu, monkeypatch, seed):
     monkeypatch.setattr(product, "_WORTH_A_PASS", 0)
     monkeypatch.setattr(Epilogue, "is_faster_apart", lambda *_: True)
     assert_right(run_gpu, *dag(1000 + seed))
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize("seed", seeded(8, 40))
+def test_sums_over_a_product_in_either_orientation(run_gpu, monkeypatch, seed, is_transposed):
+    case, ranked = Case(seed, "bfloat16"), tiles.ranked
+
+    def any_one(*arguments):
+        unsplit = [each for each in ranked(*arguments) if each.splits == 1]
+        return [replace(unsplit[seed % len(unsplit)], is_transposed=is_transposed, persistent=0)]
+
+    monkeypatch.setattr(tiles, "ranked", any_one)
+    graph, (batch, channels, filters), stride = case.graph, case.dims(3, 2, 40), case.between(1, 2)
+    image, w = (batch % 4 + 2, channels, 9, 11), case.input("w", (filters, channels, 3, 3))
+    if seed % 2:
+        y = graph.conv_fprop(case.input("x", image), w, stride=stride, padding=1)
+        y = graph.batchnorm(y, *(case.input(name, (1, filters, 1, 1)) for name in ("scale", "bias")))[0]
+    else:
+        dy = case.input("dy", (image[0], filters, 8 // stride + 1, 10 // stride + 1))
+        y = graph.mul(graph.conv_dgrad(dy, w, image, stride=stride, padding=1), case.input("gate", image))
+        case.output("total", graph.reduction(y, "add", axes=[0, 2, 3]))
+    case.output("y", y)
+    assert_right(run_gpu, *case.finish())
 
 
 @pytest.mark.parametrize("seed", seeded(16, 64))

@@ -5,11 +5,11 @@ from collections.abc import Callable, Container, Iterable, Mapping
 
 from hipserve.engines.contract import Knob, Operand, Slot
 from hipserve.engines.layout import place
-from hipserve.graph import Batchnorm, BlockScaleDequantize, Graph, Node, Pointwise, Tensor, View
+from hipserve.graph import Batchnorm, BatchnormInference, BlockScaleDequantize, Graph, Node, Pointwise, Tensor, View
 from hipserve.target import Target
 
 # These wait for their first reader, which can often compute them on the fly.
-LAZY = (Pointwise, View, BlockScaleDequantize)
+LAZY = (Pointwise, View, BatchnormInference, BlockScaleDequantize)
 _MOST_ORIGINS = 8
 
 

@@ -13,6 +13,7 @@ from hipserve.target import Binary, Target
 MAJOR = cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
 MINOR = cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
 SHARED_LIMIT = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+EARLY_START = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
 
 
 def count_devices() -> int:
@@ -29,6 +30,18 @@ def versions() -> tuple[tuple[int, int], tuple[int, int]]:
     """Major and minor: of the driver, and of the one that the bindings were made for."""
     _, number = cuda.cuDriverGetVersion()
     return divmod(number // 10, 100), divmod(cuda.CUDA_VERSION // 10, 100)
+
+
+def _configure(binary: Binary, grid: tuple[int, int, int], stream: Stream) -> cuda.CUlaunchConfig:
+    config = cuda.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = binary.block, 1, 1
+    config.sharedMemBytes, config.hStream = binary.shared_bytes, stream
+    if binary.starts_early:
+        attribute = cuda.CUlaunchAttribute()
+        attribute.id, attribute.value.programmaticStreamSerializationAllowed = EARLY_START, 1
+        config.attrs, config.numAttrs = [attribute], 1
+    return config
 
 
 class CudaDevice(GpuDevice):
@@ -86,10 +99,10 @@ class CudaDevice(GpuDevice):
     def prepare(self, kernel: Kernel, grid: tuple[int, int, int], args: Sequence[int]) -> Command:
         packed, offsets = pack(kernel.binary, args)
         parameters = (ctypes.c_void_p * len(offsets))(*[ctypes.addressof(packed) + offset for offset in offsets])
-        shape = (kernel.function, *grid, kernel.binary.block, 1, 1, kernel.binary.shared_bytes)
 
         def launch(stream: Stream, _alive: object = packed) -> None:
-            self._call(cuda.cuLaunchKernel, *shape, stream, ctypes.addressof(parameters), 0)
+            config = _configure(kernel.binary, grid, stream)
+            self._call(cuda.cuLaunchKernelEx, config, kernel.function, ctypes.addressof(parameters), 0)
 
         return launch
 

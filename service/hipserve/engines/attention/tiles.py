@@ -57,7 +57,7 @@ BIAS_GRADIENT = {64: [T(64, 64, 4, 1)], 256: [T(32, 32, 4, 1)]}
 
 FEW_ROWS = 32
 CACHED_BYTES = 16 << 20  # of keys and values, for the heads that run together
-LEAST_TMA_ROWS = 256
+LEAST_TMA_ROWS = 2048
 LEAST_SPLIT_TILES = 4
 MOST_SPLITS = 64
 

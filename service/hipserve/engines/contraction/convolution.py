@@ -13,6 +13,7 @@ from hipserve.engines.fusion.expr import (
     every,
     inside,
     lookup,
+    masked,
     maximum,
     number,
     rewrite,
@@ -41,7 +42,7 @@ def forward(multiplier: Multiplier, node: ConvolutionFwd) -> None:
         weights = program.temporary(node.w.data_type, dims, channels_last(dims))
         program.write(weights, at, program.read(node.w, shape.weight_at(channel, taps), is_real))
         # An added tap lies on a real pixel, and zero times an infinite one would not be zero.
-        left, right = where(below(taps[-1], shape.taps[-1]), left, 0), program.read(weights, at)
+        left, right = masked(left, below(taps[-1], shape.taps[-1])), program.read(weights, at)
     over = Axes([shape.group], [shape.sample, *windows], [shape.filter], [*taps, channel])
     total = (multiplier.direct if shape.is_direct else multiplier.sum)(left, right, shape.kind, over)
     written = program.write(node.y, [shape.sample, shape.filter_at, *windows], total)

@@ -63,7 +63,7 @@ class Multiplier:
         style, epilogue, size = self.program.style, self.epilogue, batch * rows * columns
         is_large = size >= _WORTH_A_PASS * self.program.target.processors
         is_alone = (is_large and epilogue.is_faster_apart(depth) and not style.frugal) != style.other_epilogue
-        moved = epilogue.stored + epilogue.loaded * (not is_alone)
+        loaded = epilogue.loaded * (not is_alone)
         problem = tiles.Problem(
             batch,
             rows,
@@ -73,9 +73,10 @@ class Multiplier:
             item=width(kind),
             on_matrix_cores=width(kind) == 2 or self._precision(kind) != "ieee",
             in_float64=self._precision(kind) == FLOAT64,
-            epilogue=moved,
+            stored=epilogue.stored,
+            loaded=loaded,
             sums=0 if is_alone else epilogue.sums,
-            traffic=self.operand_bytes + int(moved * size),
+            traffic=self.operand_bytes + int((epilogue.stored + loaded) * size),
             can_split=can_split and not style.frugal,
             is_scattered=is_scattered,
         )
@@ -104,8 +105,11 @@ class Multiplier:
         batch, rows, columns, summed = axes.groups
         sizes = volume(batch), volume(rows), volume(columns), volume(summed)
         cut = cut or self.tiles(kind, *sizes, summed[-1].size, terms is None, factors.is_scattered(right, axes))
+        is_interleaved = factors.is_interleaved(left, axes)
+        if cut.is_transposed:
+            left, right, rows, columns = right, left, columns, rows
         value = make("factors", _sum_kind(kind), left, right, terms or const(volume(summed), INT32))
-        product = Product(batch, rows, columns, cut, self._precision(kind), granule, factors.is_interleaved(left, axes))
+        product = Product(batch, rows, columns, cut, self._precision(kind), granule, is_interleaved)
         store = Store(self.program.buffer(value.kind, axes.result), position(axes.result), value)
         return self.program.assign(Statement(store, variables(axes.result), summed, "sum", product))
 

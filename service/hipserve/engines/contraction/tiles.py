@@ -1,6 +1,7 @@
 """A model of each target's matrix cores, which ranks the ways to tile a product."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from hipserve.engines.fusion.grids import ceil_div, power_of_two
@@ -115,7 +116,8 @@ class Problem:
     item: int  # bytes of a factor
     on_matrix_cores: bool
     in_float64: bool
-    epilogue: float  # bytes moved for each element of the result
+    stored: float  # bytes for each element of the result, in the epilogue
+    loaded: float
     sums: int  # over the rows, in the epilogue
     traffic: int  # bytes of the factors and the result
     can_split: bool
@@ -133,10 +135,7 @@ def machine(problem: Problem, target: Target) -> Machine:
 def ranked(problem: Problem, target: Target) -> list[Tiles]:
     """Fastest first, by the model. Each shape comes with its two best numbers of splits."""
     model, estimates = machine(problem, target), dict[Tiles, float]()
-    for shape in model.shapes:
-        tiles = _fitted(shape.tiles, problem)
-        if not problem.on_matrix_cores and tiles.rows * tiles.columns > 64 * tiles.warps * target.warp_size:
-            continue
+    for shape, tiles in _candidates(problem, model, target):
         ways = [replace(tiles, splits=splits) for splits in _splits(problem, tiles, target.processors * shape.resident)]
         timed = {way: _estimate(problem, way, shape, model, target.processors) for way in ways}
         for way in sorted(timed, key=timed.__getitem__)[:2]:
@@ -146,9 +145,29 @@ def ranked(problem: Problem, target: Target) -> list[Tiles]:
     return sorted(estimates, key=estimates.__getitem__)
 
 
+def _candidates(problem: Problem, model: Machine, target: Target) -> Iterator[tuple[Shape, Tiles]]:
+    """Hopper's threads each hold a few long rows of a tile. Transposed, they add up a column without each other's help,
+    and the wide side of a tile shares the addresses of a scattered factor.
+    """
+    gains = model is HOPPER and problem.can_split and problem.on_matrix_cores and (problem.sums or problem.is_scattered)
+    for shape in model.shapes:
+        tiles = _fitted(shape.tiles, problem)
+        is_small = tiles.rows * tiles.columns <= 64 * tiles.warps * target.warp_size
+        if is_small or problem.on_matrix_cores:
+            yield shape, tiles
+        if gains and (is_small or not (problem.sums and problem.loaded)):  # that epilogue cannot go in pieces
+            yield shape, replace(tiles, is_transposed=True)
+
+
 def _suits_persistence(problem: Problem, tiles: Tiles, room: int) -> bool:
     """A program that loops over tiles loads the next while it stores the last. That pays for short, plain products."""
-    is_plain = problem.can_split and problem.item == 2 and problem.epilogue <= 2 and not problem.sums
+    is_plain = (
+        problem.can_split
+        and not tiles.is_transposed
+        and problem.item == 2
+        and problem.stored + problem.loaded <= 2
+        and not problem.sums
+    )
     is_short = tiles.splits == 1 and 4 * tiles.depth <= problem.depth <= 18 * tiles.depth
     is_large = (tiles.rows, tiles.columns, tiles.warps) in ((128, 128, 4), (128, 256, 8))
     return is_plain and is_short and is_large and _programs(problem, tiles) > 2 * room
@@ -164,7 +183,13 @@ def _fitted(tiles: Tiles, problem: Problem) -> Tiles:
 
 
 def _programs(problem: Problem, tiles: Tiles) -> int:
-    return problem.batch * ceil_div(problem.rows, tiles.rows) * ceil_div(problem.columns, tiles.columns)
+    rows, columns = _sides(tiles)
+    return problem.batch * ceil_div(problem.rows, rows) * ceil_div(problem.columns, columns)
+
+
+def _sides(tiles: Tiles) -> tuple[int, int]:
+    """How many of the product's own rows and columns a tile holds."""
+    return (tiles.columns, tiles.rows) if tiles.is_transposed else (tiles.rows, tiles.columns)
 
 
 def _splits(problem: Problem, tiles: Tiles, room: int) -> set[int]:
@@ -180,13 +205,12 @@ def _estimate(problem: Problem, tiles: Tiles, shape: Shape, model: Machine, proc
     efficiency = shape.efficiency if problem.on_matrix_cores else shape.efficiency**0.5
     together = min(each, shape.resident)
     loop = 2 * area * depth / (rate * efficiency * (together / shape.resident) ** 0.4)
-    loop *= 1 + _ADDRESSING / tiles.rows * problem.is_scattered
-    moved, sums = (problem.epilogue, problem.sums) if tiles.splits == 1 else (4, 0)
+    loop *= 1 + _ADDRESSING / _sides(tiles)[0] / together * problem.is_scattered
+    moved, sums = (problem.stored + problem.loaded, problem.sums) if tiles.splits == 1 else (4, 0)
     # Operands beside many sums leave registers for few programs, which hide less of each other's waiting.
     crowding = max(area / (1024 * tiles.warps), 1) ** 0.5 if moved > 4 else 1
-    end = _START + math.hypot(
-        area * moved * crowding / model.bandwidth, sums * tiles.columns * tiles.warps * _COLUMN_SUM
-    )
+    adding = sums * tiles.columns * tiles.warps * _COLUMN_SUM * (not tiles.is_transposed)
+    end = _START + math.hypot(area * moved * crowding / model.bandwidth, adding)
     busy, memory = each * (loop + end / together**0.7), problem.traffic / (model.bandwidth * processors)
     partials = problem.batch * problem.rows * problem.columns * tiles.splits * 4
     adding_up = _LAUNCH + 2 * partials / (model.bandwidth * processors) if tiles.splits > 1 else 0

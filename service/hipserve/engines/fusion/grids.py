@@ -10,9 +10,10 @@ from hipserve.engines.fusion.style import Style
 from hipserve.engines.index import Var
 from hipserve.target import Target
 
-_WORTH_SPLITTING = 32768  # elements of one program, past which a second launch costs less than idle processors
+_WORTH_SPLITTING = 32768  # 16-bit elements of a program, past which a second launch costs less than idle processors
 _MOST_THREADS = 1024
 _MOST_STAGED = 8  # loads of one step. More keep memory busy by themselves, and may share lines of the L1 cache
+_SHORT_COLUMN = 128
 _MOST_TOTALS = 64  # of one thread
 
 
@@ -82,13 +83,17 @@ class Reduction:
     columns: int
     along: bool  # whether neighbours in memory are in one row
     item: int  # bytes
+    loaded: int  # bytes for one term, over all its loads
+    has_vectors: bool  # whether a thread can load 16 bytes at once
     target: Target
 
     @property
     def is_split(self) -> bool:
         """Whether several programs share a row."""
-        narrowest, widest = (1, 1) if self.along else (min(32 // self.item, self.rows), 64)
-        return self.columns * narrowest > _WORTH_SPLITTING and self.rows < 4 * widest * self.target.processors
+        if self.along:
+            return self.columns > _WORTH_SPLITTING and self.rows < 4 * self.target.processors
+        halves = self.columns * min(32 // self.item, self.rows) * max(self.loaded // 2, 1)  # of the narrowest tile
+        return halves > _WORTH_SPLITTING and self.rows < 256 * self.target.processors
 
     def grid(self, style: Style, streams: Sequence[int], sums: int, reads_twice: bool, is_crossed: bool) -> Grid:
         """`streams` are the item sizes of the loads along a row, and `sums` counts the reductions over it.
@@ -97,7 +102,11 @@ class Reduction:
         """
         # Each sum keeps a whole tile of running totals in registers.
         per_thread = min(max(power_of_two(_MOST_TOTALS // max(sums, 1) + 1) // 2, 2), 16) * style.work
-        target, whole, tile = self.target, power_of_two(self.columns), int(256 * per_thread)
+        if not self.along and not self.has_vectors:  # each element needs an address of its own
+            per_thread = min(per_thread, 8 * style.work)
+        # Warps that share a short column would spend most of their time on each other's totals.
+        is_short = not self.along and self.columns <= _SHORT_COLUMN and self.rows >= 256 * self.target.processors
+        target, whole, tile = self.target, power_of_two(self.columns), int((64 if is_short else 256) * per_thread)
         if self.along:
             fits = whole * max(len(streams), 1) <= style.held or whole <= 8192
             held = is_crossed or (fits and reads_twice and not self.is_split)
@@ -113,7 +122,8 @@ class Reduction:
         warps = _warps(down * across, per_thread, target, style)
         steps = ceil_div(self.columns, across)
         if self.is_split:
-            parts = max(style.waves * target.processors // ceil_div(self.rows, down), 2)
+            waves = style.waves / 2 if sums > 1 and not self.along else style.waves  # as many as registers hold at once
+            parts = max(int(waves * target.processors) // ceil_div(self.rows, down), 2)
             steps = min(max(ceil_div(steps, parts), 2), steps)
         columns = Span(self.columns, across, steps)
         rows = _rows(self.rows, down, columns.chunk.size, warps, target)
@@ -123,7 +133,7 @@ class Reduction:
         ahead = (style.stages - 1) * down * across * sum(streams)
         is_long = max(rows.step.size, columns.step.size) > 3 and not (reads_twice and columns.step.size > 1)
         can_stage = target.backend != "hip" and ahead <= target.shared_bytes // 2 and len(streams) <= _MOST_STAGED
-        stages = style.stages if is_long and can_stage else 1
+        stages = style.stages if is_long and can_stage and self.has_vectors else 1
         return Grid(Span(1), rows, columns, Span(1), warps, stages)
 
 

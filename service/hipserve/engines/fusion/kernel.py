@@ -108,7 +108,11 @@ class Kernel:
         if root.reduce and not root.product:
             along = not kept or not 0 < order.stride(kept[-1]) < order.stride(over[-1])
             item = width(main.kind) if main else 4
-            self.shape = grids.Reduction(self.rows.size, self.columns.size, along, item, self.target)
+            loaded = sum(width(each.kind) for each in root.store.loads if over[-1] in each.args[1].vars)
+            has_vectors = all(step == 1 or step * item % 16 == 0 for step in order.terms.values())
+            self.shape = grids.Reduction(
+                self.rows.size, self.columns.size, along, item, loaded, has_vectors, self.target
+            )
         return {
             old: new
             for var, group in zip(self.domain, groups, strict=True)
@@ -155,11 +159,9 @@ class Kernel:
         if set(kept) & set(across):
             return None
         if not self.shape:
-            return (
-                Member(statement, bindings, across, True)
-                if self.columns not in across and self.rows in across
-                else None
-            )
+            is_transposed = self.product and self.product.tiles.is_transposed
+            summed, other = (self.columns, self.rows) if is_transposed else (self.rows, self.columns)
+            return Member(statement, bindings, across, True) if summed in across and other not in across else None
         if across == (self.columns,):
             return Member(statement, bindings, across, self.shape.is_split)
         can_cross = self.shape.along and not self.shape.is_split and self.columns.size <= _LONGEST_CROSSED_ROW

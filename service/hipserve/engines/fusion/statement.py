@@ -54,6 +54,7 @@ class Tiles:
     stages: int
     splits: int = 1
     persistent: int = 0  # programs for each processor, where they loop over the tiles
+    is_transposed: bool = False  # the factors change sides, so a tile's rows are the product's columns
     is_alone: bool = False  # whether the epilogue leaves its large operands and its sums to the next kernel
 
 

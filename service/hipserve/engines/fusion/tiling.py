@@ -194,7 +194,8 @@ class _Tiler:
         )
         fits = 128 if work <= 2 else 64 if work <= 16 else 32
         pieces = min(held // fits, whole.size // 32)
-        if not self._kernel.product or pieces <= 1:
+        sums_columns = any(self._kernel.columns in member.across for member in self._kernel.members)
+        if not self._kernel.product or pieces <= 1 or sums_columns:
             return whole, [stores]
         lane = Var(whole.size // pieces)
         starts = range(0, whole.size, lane.size)

@@ -1,7 +1,8 @@
-"""Keeps from ptxas what it is known to compile wrongly."""
+"""Edits to Triton's PTX, before ptxas sees it."""
 
 import re
 
+_OPENING = re.compile(r"\.entry [^{]*\{")
 _PACKED = re.compile(r"\b(add|sub|min|max)\.([su]16)x2\s+(%\w+),\s*(%\w+),\s*(%\w+);")
 _HALVES = (
     r"{ .reg .b16 a<2>, b<2>; mov.b32 {a0, a1}, \4; mov.b32 {b0, b1}, \5; "
@@ -15,3 +16,8 @@ def unpack_integers(ptx: str) -> str:
     LLVM pairs up small index sums. Where only a byte of such a pair is used, ptxas 12.8 to 13.0 drops its constant.
     """
     return _PACKED.sub(_HALVES, ptx)
+
+
+def wait_for_predecessor(ptx: str) -> str:
+    """Lets the kernel start before the one ahead has ended: its first instruction waits for that, and its stores."""
+    return _OPENING.sub(r"\g<0>\n\tgriddepcontrol.wait;", ptx)

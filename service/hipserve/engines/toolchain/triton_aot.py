@@ -12,7 +12,7 @@ from triton.language import constexpr
 
 from hipserve.engines.contract import Source
 from hipserve.engines.toolchain.code_object import describe
-from hipserve.engines.toolchain.ptx import unpack_integers
+from hipserve.engines.toolchain.ptx import unpack_integers, wait_for_predecessor
 from hipserve.errors import Internal, UnsupportedGraph
 from hipserve.target import Binary, Target
 from hipserve.triton_source import LANGUAGE_LOCK, define
@@ -45,7 +45,8 @@ def compile_triton(source: Source, target: Target) -> tuple[Binary, str]:
         raise Internal(f"{source.name} needs {metadata['global_scratch_size']} bytes of scratch for each program")
     assembly, image = products
     binary = describe(source, target, image, metadata["shared"], ADDED_POINTERS - scratch_pointers)
-    return replace(binary, name=metadata["name"], block=metadata["num_warps"] * target.warp_size), assembly
+    block = metadata["num_warps"] * target.warp_size
+    return replace(binary, name=metadata["name"], block=block, starts_early=target.overlaps_launches), assembly
 
 
 def _program(function: Any, kinds: dict[str, str], source: Source) -> ASTSource:
@@ -82,7 +83,9 @@ def _run_stages(program: ASTSource, target: Target, settings: dict[str, Any]) ->
     metadata = {"target": gpu, **vars(options)}
     for name, stage in stages.items():
         product = stage(products[-1], metadata)
-        products.append(unpack_integers(product) if name == "ptx" else product)
+        if name == "ptx":
+            product = unpack_integers(wait_for_predecessor(product) if target.overlaps_launches else product)
+        products.append(product)
         if metadata.get("shared", 0) > target.shared_bytes:
             break
     return metadata, products[-2:]

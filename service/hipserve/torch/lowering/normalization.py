@@ -8,6 +8,7 @@ import torch
 from hipserve.graph import (
     Batchnorm,
     BatchnormBackward,
+    BatchnormInference,
     BatchnormInferenceVarianceExt,
     Layernorm,
     LayernormBackward,
@@ -16,7 +17,20 @@ from hipserve.graph import (
 )
 from hipserve.torch.lowering.contraction import per_channel
 from hipserve.torch.lowering.table import Call, lowers
-from hipserve.torch.values import Dims, Value, expand, full, node, pointwise, reduce, reshape, uncast, wide
+from hipserve.torch.values import (
+    Dims,
+    Result,
+    Value,
+    expand,
+    full,
+    made_by,
+    node,
+    pointwise,
+    reduce,
+    reshape,
+    uncast,
+    wide,
+)
 
 _RUNNING_MEAN, _RUNNING_VARIANCE = 3, 4  # among the arguments, which the op's schema does not mark as written
 
@@ -78,6 +92,15 @@ def batch_norm_backward(
     outputs = {"dx": (x.dims, x.dtype), "dscale": (scale.dims, scale.dtype), "dbias": (scale.dims, scale.dtype)}
     saved = {"mean": per_channel(uncast(mean), x), "inv_variance": per_channel(uncast(inv_variance), x)}
     return node(BatchnormBackward, outputs, dy=dy, x=x, scale=scale, **saved)
+
+
+def normalized_again(y: Value) -> Value | None:
+    """A batchnorm's result from its input. The gradient reads that input anyway, so it is cheaper than loading y."""
+    if not (isinstance(y, Result) and y.slot == "y" and (fields := made_by(y, Batchnorm))):
+        return None
+    saved = {slot: Result(*y.op.outputs[slot], y.op, slot) for slot in ("mean", "inv_variance")}
+    inputs = {name: fields[name] for name in ("x", "scale", "bias")}
+    return node(BatchnormInference, {"y": (y.dims, y.dtype)}, **inputs, **saved)[0]
 
 
 @lowers("native_layer_norm")

@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 
+from hipserve.graph import Pointwise
 from hipserve.torch.lowering.indexing import take
+from hipserve.torch.lowering.normalization import normalized_again
 from hipserve.torch.lowering.table import Call, Refusal, lowers
-from hipserve.torch.values import Operand, Value, cast, constant, expand, full, pointwise, reshape, where, wide
+from hipserve.torch.values import Operand, Value, cast, constant, expand, full, made_by, pointwise, reshape, where, wide
 
 _SAME_NAME = "abs ceil erf exp floor log neg reciprocal rsqrt sin sqrt tan mul logical_and logical_or logical_not"
 _MODES = {name: name.upper() for name in _SAME_NAME.split()} | {
@@ -18,7 +20,6 @@ _MODES = {name: name.upper() for name in _SAME_NAME.split()} | {
     "clamp_min": "MAX_OP",
     "clamp_max": "MIN_OP",
     "silu": "SWISH_FWD",
-    "silu_backward": "SWISH_BWD",
 }
 _COMPARISONS = {name: f"CMP_{name.upper()}" for name in ("eq", "ge", "gt", "le", "lt")} | {"ne": "CMP_NEQ"}
 _ON_BOOLEANS = {
@@ -111,7 +112,14 @@ def clamp(call: Call, x: Value, min: Operand | None = None, max: Operand | None 
 
 @lowers("threshold_backward")
 def threshold_backward(call: Call, gradient: Value, x: Value, threshold: float) -> Value:
+    if not threshold and (relu := made_by(x, Pointwise, operation="RELU_FWD")):
+        x = normalized_again(relu["in_0"]) or x
     return pointwise("RELU_BWD", gradient, x, dtype=call.dtype, relu_lower_clip=threshold or None)
+
+
+@lowers("silu_backward")
+def silu_backward(call: Call, gradient: Value, x: Value) -> Value:
+    return pointwise("SWISH_BWD", gradient, normalized_again(x) or x, dtype=call.dtype)
 
 
 @lowers("gelu")
