@@ -25,7 +25,7 @@ HOPPER = {
         256: [T(128, 32, 8, 3), T(64, 32, 4, 2)],
     },
     "key_gradients": {
-        64: [T(16, 128, 4, 3), T(32, 128, 4, 3), T(64, 64, 4, 3)],
+        64: [T(64, 64, 4, 3), T(32, 64, 4, 3), T(16, 64, 4, 3)],
         128: [T(64, 64, 4, 2, tma=True), T(64, 128, 8, 3, tma=True), T(32, 64, 4, 3), T(64, 128, 8, 3)],
         256: [T(32, 128, 8, 3), T(32, 64, 4, 2)],
     },
@@ -56,6 +56,7 @@ FLOAT32_ON_CORES = {128: [T(32, 32, 4, 2), T(64, 32, 4, 2)], 256: [T(16, 32, 4, 
 BIAS_GRADIENT = {64: [T(64, 64, 4, 1)], 256: [T(32, 32, 4, 1)]}
 
 FEW_ROWS = 32
+SHORT = 512  # queries and keys, below which padding and masks favour the smallest tile
 CACHED_BYTES = 16 << 20  # of keys and values, for the heads that run together
 LEAST_TMA_ROWS = 2048
 LEAST_SPLIT_TILES = 4
@@ -85,6 +86,8 @@ def choices(kernel: str, problem: Problem, target: Target) -> list[Tiling]:
         keys = min(tiling.keys, padded(problem.keys))
         warps = tiling.warps if queries * keys >= tiling.queries * tiling.keys else 4
         fitted.append(replace(tiling, queries=queries, keys=keys, warps=warps, pack=pack))
+    if max(problem.queries, problem.keys) < SHORT and target.backend != "hip":
+        fitted.sort(key=lambda tiling: tiling.queries * tiling.keys)
     return list(dict.fromkeys(fitted))
 
 

@@ -20,12 +20,12 @@ class Epilogue:
     stored: float  # a guess: what follows usually narrows it
     loaded: float  # bytes of other tensors of its size
     sums: int  # over its rows
-    is_reduced: bool  # in any direction, so that some kernel reads the result again
+    is_read_again: bool  # by a later kernel of the step, as a norm's input is
 
     @staticmethod
     def after(anchor: Node, later: Sequence[Node], flow: Dataflow) -> Epilogue:
         result, at_hand, loaded = anchor.outputs[0], set(flow.writes[anchor]), dict[Slot, float]()
-        sums, is_reduced = 0, False
+        sums, is_read_again = 0, False
         for node in later:
             large = {flow.operand(each).slot: each for each in node.inputs if each.size == result.size > 1}
             if at_hand.isdisjoint(large):
@@ -34,13 +34,14 @@ class Epilogue:
             if is_elementwise or _row_sums(node):
                 loaded |= {slot: tensor.data_type.bits / 8 for slot, tensor in large.items() if slot not in at_hand}
             at_hand.update(flow.writes[node] if is_elementwise else ())
-            sums, is_reduced = sums + _row_sums(node), is_reduced or not is_elementwise
+            is_finished = is_elementwise or (isinstance(node, Reduction) and _row_sums(node))
+            sums, is_read_again = sums + _row_sums(node), is_read_again or not is_finished
         own = result.data_type.bits / 8
-        return Epilogue(own, min(own, 2) if later else own, sum(loaded.values()), sums, is_reduced)
+        return Epilogue(own, min(own, 2) if later else own, sum(loaded.values()), sums, is_read_again)
 
     def is_faster_apart(self, depth: int) -> bool:
         """A long product has few programs on a processor, so its epilogue loads at a third of memory's speed."""
-        return depth >= _LONG_PRODUCT and (self.loaded >= 2 * self.result or (self.loaded > 0 and self.is_reduced))
+        return depth >= _LONG_PRODUCT and (self.loaded >= 2 * self.result or (self.loaded > 0 and self.is_read_again))
 
 
 def _row_sums(node: Node) -> int:

@@ -43,6 +43,7 @@ HOPPER = Machine(
         (128, 64, 64, 4, 3, 0.58, 3),
         (64, 128, 64, 4, 3, 0.62, 3),
         (64, 256, 64, 4, 4, 0.72, 1),
+        (64, 256, 64, 4, 2, 0.69, 2),
         (64, 64, 64, 4, 4, 0.45, 3),
         (64, 64, 128, 4, 4, 0.38, 1),
         (128, 32, 64, 4, 4, 0.31, 2),
@@ -146,30 +147,28 @@ def ranked(problem: Problem, target: Target) -> list[Tiles]:
 
 
 def _candidates(problem: Problem, model: Machine, target: Target) -> Iterator[tuple[Shape, Tiles]]:
-    """Hopper's threads each hold a few long rows of a tile. Transposed, they add up a column without each other's help,
-    and the wide side of a tile shares the addresses of a scattered factor.
+    """Hopper's threads each hold a few long rows of a tile, and its wide tiles are faster than its tall ones.
+
+    So transposing pays where columns are summed, where they are few, and where the right factor is scattered.
     """
-    gains = model is HOPPER and problem.can_split and problem.on_matrix_cores and (problem.sums or problem.is_scattered)
+    may_transpose = model is HOPPER and problem.can_split and problem.on_matrix_cores
+    gains = problem.sums or problem.is_scattered or problem.columns <= 64 < problem.rows
     for shape in model.shapes:
         tiles = _fitted(shape.tiles, problem)
         is_small = tiles.rows * tiles.columns <= 64 * tiles.warps * target.warp_size
         if is_small or problem.on_matrix_cores:
             yield shape, tiles
-        if gains and (is_small or not (problem.sums and problem.loaded)):  # that epilogue cannot go in pieces
+        fits = is_small or not (problem.sums and problem.loaded)  # an epilogue with such sums cannot go in pieces
+        if may_transpose and gains and fits:
             yield shape, replace(tiles, is_transposed=True)
 
 
 def _suits_persistence(problem: Problem, tiles: Tiles, room: int) -> bool:
     """A program that loops over tiles loads the next while it stores the last. That pays for short, plain products."""
-    is_plain = (
-        problem.can_split
-        and not tiles.is_transposed
-        and problem.item == 2
-        and problem.stored + problem.loaded <= 2
-        and not problem.sums
-    )
+    is_light = problem.stored + problem.loaded <= 2 and (tiles.is_transposed or not problem.sums)
     is_short = tiles.splits == 1 and 4 * tiles.depth <= problem.depth <= 18 * tiles.depth
-    is_large = (tiles.rows, tiles.columns, tiles.warps) in ((128, 128, 4), (128, 256, 8))
+    is_large = (tiles.rows, tiles.columns, tiles.warps) in ((64, 128, 4), (128, 128, 4), (128, 256, 8))
+    is_plain = problem.can_split and problem.item == 2 and is_light
     return is_plain and is_short and is_large and _programs(problem, tiles) > 2 * room
 
 
@@ -205,10 +204,10 @@ def _estimate(problem: Problem, tiles: Tiles, shape: Shape, model: Machine, proc
     efficiency = shape.efficiency if problem.on_matrix_cores else shape.efficiency**0.5
     together = min(each, shape.resident)
     loop = 2 * area * depth / (rate * efficiency * (together / shape.resident) ** 0.4)
-    loop *= 1 + _ADDRESSING / _sides(tiles)[0] / together * problem.is_scattered
+    loop *= 1 + _ADDRESSING / _sides(tiles)[0] / min(together, 2) ** 0.5 * problem.is_scattered
     moved, sums = (problem.stored + problem.loaded, problem.sums) if tiles.splits == 1 else (4, 0)
     # Operands beside many sums leave registers for few programs, which hide less of each other's waiting.
-    crowding = max(area / (1024 * tiles.warps), 1) ** 0.5 if moved > 4 else 1
+    crowding = max(area / (1024 * tiles.warps), 1) ** 0.5 if problem.loaded and tiles.splits == 1 else 1
     adding = sums * tiles.columns * tiles.warps * _COLUMN_SUM * (not tiles.is_transposed)
     end = _START + math.hypot(area * moved * crowding / model.bandwidth, adding)
     busy, memory = each * (loop + end / together**0.7), problem.traffic / (model.bandwidth * processors)
