@@ -43,7 +43,7 @@ HOPPER = Machine(
         (128, 64, 64, 4, 3, 0.58, 3),
         (64, 128, 64, 4, 3, 0.62, 3),
         (64, 256, 64, 4, 4, 0.72, 1),
-        (64, 256, 64, 4, 2, 0.69, 2),
+        (64, 256, 64, 4, 2, 0.64, 2),
         (64, 64, 64, 4, 4, 0.45, 3),
         (64, 64, 128, 4, 4, 0.38, 1),
         (128, 32, 64, 4, 4, 0.31, 2),
@@ -101,6 +101,7 @@ HOPPER_FLOAT64 = replace(
 )
 AMPERE = replace(HOPPER, rate=2.9e6, float32_rate=0.18e6, bandwidth=16e3)
 
+_PERSISTENT = {(64, 128, 4), (64, 256, 4), (128, 128, 4), (128, 256, 8)}  # rows, columns and warps that gain by it
 _LAUNCH = 1.7  # microseconds, for the kernel that adds up a split product
 _START = 0.2  # microseconds of each program
 _ADDRESSING = 64  # rows whose products take as long as addressing a scattered right factor does
@@ -142,7 +143,8 @@ def ranked(problem: Problem, target: Target) -> list[Tiles]:
         for way in sorted(timed, key=timed.__getitem__)[:2]:
             estimates[way] = timed[way]
             if model is HOPPER and _suits_persistence(problem, way, target.processors * shape.resident):
-                estimates[replace(way, stages=min(way.stages, 3), persistent=shape.resident)] = 0.95 * timed[way]
+                looping = replace(way, stages=min(shape.tiles.stages, 3), persistent=shape.resident)
+                estimates[looping] = 0.95 * timed[way]
     return sorted(estimates, key=estimates.__getitem__)
 
 
@@ -166,8 +168,8 @@ def _candidates(problem: Problem, model: Machine, target: Target) -> Iterator[tu
 def _suits_persistence(problem: Problem, tiles: Tiles, room: int) -> bool:
     """A program that loops over tiles loads the next while it stores the last. That pays for short, plain products."""
     is_light = problem.stored + problem.loaded <= 2 and (tiles.is_transposed or not problem.sums)
-    is_short = tiles.splits == 1 and 4 * tiles.depth <= problem.depth <= 18 * tiles.depth
-    is_large = (tiles.rows, tiles.columns, tiles.warps) in ((64, 128, 4), (128, 128, 4), (128, 256, 8))
+    is_short = tiles.splits == 1 and 2 * tiles.depth <= problem.depth <= 18 * tiles.depth
+    is_large = (tiles.rows, tiles.columns, tiles.warps) in _PERSISTENT
     is_plain = problem.can_split and problem.item == 2 and is_light
     return is_plain and is_short and is_large and _programs(problem, tiles) > 2 * room
 

@@ -102,10 +102,9 @@ class Reduction:
         """
         # Each sum keeps a whole tile of running totals in registers.
         per_thread = min(max(power_of_two(_MOST_TOTALS // max(sums, 1) + 1) // 2, 2), 16) * style.work
-        is_narrow = not (self.along or self.has_vectors)  # each element needs a load and an address of its own
-        if self.is_split:  # and a small reduction shares its few elements among all processors
+        if self.is_split:  # fewer where processors would be idle, or where each element needs an address of its own
             share = max(power_of_two(self.rows * self.columns / (1024 * self.target.processors)), 4)
-            per_thread = min(per_thread, min(share, 8 if is_narrow else 16) * style.work)
+            per_thread = min(per_thread, min(share, 16 if self.along or self.has_vectors else 8) * style.work)
         # Warps that share a short column would spend most of their time on each other's totals.
         is_short = not self.along and self.columns <= _SHORT_COLUMN and self.rows >= 256 * self.target.processors
         target, whole, tile = self.target, power_of_two(self.columns), int((64 if is_short else 256) * per_thread)
@@ -135,7 +134,7 @@ class Reduction:
         ahead = (style.stages - 1) * down * across * sum(streams)
         is_long = max(rows.step.size, columns.step.size) > 3 and not (reads_twice and columns.step.size > 1)
         can_stage = target.backend != "hip" and ahead <= target.shared_bytes // 2 and len(streams) <= _MOST_STAGED
-        stages = style.stages if is_long and can_stage and not is_narrow else 1
+        stages = style.stages if is_long and can_stage and self.has_vectors else 1
         return Grid(Span(1), rows, columns, Span(1), warps, stages)
 
 
