@@ -3,7 +3,7 @@
 import json
 import re
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
 ROOT = Path(__file__).parent.parent
 PAGE, CHART = ROOT / "docs/benchmarks.md", ROOT / "docs/speed.svg"
@@ -71,6 +71,24 @@ def survey(name):
     return f"{machine(name)} {summary}\n\n{table(['Case', 'Ours', 'Peer', 'Speed'], rows)}"
 
 
+def width_by_family():
+    groups = {}
+    for case in cases("width"):
+        groups.setdefault(case["name"].removeprefix("width-").rsplit("-", 3)[0], []).append(speed(case))
+    rows = [[name, *(f"{of(speeds):.2f}x" for of in (min, geometric_mean, max))] for name, speeds in groups.items()]
+    return table(["Family", "Worst", "Geometric mean", "Best"], rows)
+
+
+def width_served():
+    ways, rows = ("http", "client", "command", "eager"), []
+    for size in ("tiny", "odd", "large"):
+        chosen = [case["served"] for case in cases("width") if "served" in case and f"-{size}-" in case["name"]]
+        spans = (sorted(each[way] / 1000 for each in chosen) for way in ways)
+        megabytes = median(each["bytes"] for each in chosen) / 1e6
+        rows.append([size, f"{megabytes:.2f}", *(f"{median(span):,.2f} ({span[-1]:,.2f})" for span in spans)])
+    return table(["Size", "MB in and out", "Plain HTTP", "Client", "`hipserve run`", "Eager, with no service"], rows)
+
+
 def against_each_peer(name, unit=1, digits=0):
     rows = [
         [
@@ -133,6 +151,9 @@ SECTIONS = {
     **{name: lambda name=name: family(name) for name in FAMILIES},
     "example": lambda: kernel_rows(cases("kernels", "example")),
     "layers": lambda: survey("layers"),
+    "width": lambda: survey("width"),
+    "width-by-family": width_by_family,
+    "width-served": width_served,
     "service": lambda: against_each_peer("service"),
     "service-cpu": lambda: against_each_peer("service-cpu"),
     "steps": lambda: against_each_peer("steps", 1000, 2),
@@ -157,6 +178,7 @@ def draw():
     bars = {
         f"{name} kernels, over the best peer": geometric_mean(map(speed, cases("kernels", name))) for name in FAMILIES
     }
+    bars["untuned shapes, over eager"] = geometric_mean(map(speed, cases("width")))
     bars |= {
         f"{c['name']}, over eager": c["peers"]["eager"] / c["ours"]
         for c in cases("steps")
@@ -167,7 +189,7 @@ def draw():
         for c in cases("service")
         if c["name"] in ("small", "large", "load")
     }
-    figure = Figure(figsize=(7, 3), layout="constrained")
+    figure = Figure(figsize=(7, 3.6), layout="constrained")
     axes = figure.subplots()
     axes.bar_label(axes.barh(list(bars), list(bars.values()), color="#3b6ea5"), fmt="%.2fx", padding=3)
     axes.axvline(1, color="grey", linestyle="--", linewidth=1)

@@ -1,7 +1,10 @@
 """What the planner makes of a graph: its steps, kernels and workspace. No kernel runs here."""
 
+import re
+
 import pytest
 
+from hipserve.engines.layout import channels_last
 from hipserve.errors import InvalidRequest, UnsupportedGraph
 from hipserve.graph import Graph, row_major
 from hipserve.planner import Options, draft, plan_id, query
@@ -235,3 +238,22 @@ def test_a_long_product_leaves_a_residual_to_the_norm_that_reads_it_anyway(g, pl
     total = g.add(y.set_data_type("bfloat16"), g.tensor("skip", (8192, 1024)))
     (step,) = plan_of(g, total, g.rmsnorm(total, g.tensor("scale", (1, 1024)))[0]).steps
     assert [len(call.args) for call in step.calls] == operands
+
+
+def test_a_value_is_stored_after_those_made_from_it(g):
+    """Otherwise Triton 3.6 fails on AdamW's update of a batchnorm."""
+    first = g.exp(g.tensor("x", (64, 64))).set_output()
+    g.sqrt(first).set_output()
+    (source,) = draft(g.validate(), Target.named("sm_90")).sources.values()
+    stored = [int(number) for number in re.findall(r"tl\.store\(v\d+, v(\d+)", source.text)]
+    assert len(stored) == 2 and stored[0] > stored[1]
+
+
+def test_a_small_depthwise_weight_gradient_fills_the_device(g):
+    dy, x = (
+        g.tensor(name, (32, 96, side, side), channels_last((32, 96, side, side)))
+        for name, side in zip("yx", (16, 32), strict=True)
+    )
+    g.conv_wgrad(dy, x, (96, 1, 3, 3), stride=2, padding=1).set_output()
+    target = Target.named("sm_90")
+    assert draft(g.validate(), target).plan.steps[0].calls[0].grid[0] > target.processors // 2

@@ -1,13 +1,15 @@
-"""ptxas never sees a packed integer sum, since some of its versions drop that sum's constant."""
+"""What ptxas is given: no packed integer sum, whose constant some versions drop, and a wait before all else."""
 
 import re
 import subprocess
 
+import pytest
 from triton import knobs
 
-from hipserve.engines.toolchain import assembly
+from hipserve.engines.toolchain import assembly, compile_kernel
 from hipserve.engines.toolchain.ptx import unpack_integers
-from hipserve.planner import draft
+from hipserve.graph import Graph
+from hipserve.planner import Options, draft
 from hipserve.target import Target
 from tests.devices.test_pooling_grid import PACKED, graph_of
 
@@ -36,3 +38,23 @@ def test_a_generated_kernel_has_no_packed_sums():
     target = Target.named("sm_90")
     drafted = draft(graph_of(*PACKED), target)
     assert not re.search(r"[su]16x2", assembly(drafted.sources[drafted.plan.steps[0].calls[0].kernel], target))
+
+
+@pytest.mark.parametrize("name", ["sm_80", "sm_90"])
+def test_a_kernel_starts_early_only_if_it_waits_before_it_touches_memory(name, tmp_path):
+    graph, target = Graph(), Target.named(name)
+    graph.relu(graph.tensor("x", (4096,))).set_output()
+    (source,) = draft(graph.validate(), target).sources.values()
+    binary = compile_kernel(source, target)
+    (tmp_path / "cubin").write_bytes(binary.image)
+    code = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-sass", tmp_path / "cubin"], text=True)
+    waits = re.search("ACQBULK|LDG|STG", code)[0] == "ACQBULK"
+    assert waits == binary.starts_early == (name == "sm_90")
+
+
+@pytest.mark.parametrize("allow_tf32, factors", [(0, "f64.f64"), (1, "tf32.tf32")])
+def test_float32_factors_keep_their_bits_unless_asked(allow_tf32, factors):
+    graph, target = Graph(), Target.named("sm_90")
+    graph.matmul(graph.tensor("a", (4096, 256)), graph.tensor("b", (256, 4096))).set_output()
+    (source,) = draft(graph.validate(), target, Options(knobs={"allow_tf32": allow_tf32})).sources.values()
+    assert set(re.findall(r"mma\S*\.(f64\.f64|tf32\.tf32)", assembly(source, target))) == {factors}

@@ -85,6 +85,14 @@ def test_a_loss_over_many_classes_stores_nothing_but_the_logits_and_their_gradie
     assert draft(graphs[0], Target.named("sm_90")).plan.workspace_bytes < 2.5 * rows * classes * 2
 
 
+@pytest.mark.parametrize("activation", [nn.ReLU(), nn.ReLU(inplace=True), nn.SiLU()], ids=["relu", "relu_", "silu"])
+def test_an_activations_gradient_normalizes_again(client, activation):
+    layers = nn.Conv2d(3, 8, 3, bias=False), nn.BatchNorm2d(8), activation, nn.Flatten(), nn.Linear(8 * 36, 10)
+    task = Task(nn.Sequential(*layers), models.images(8))
+    (plan,) = assert_follows(client, task, sgd, batches_of(task, 3)).plans
+    assert "batchnorm_inference" in ops(plan)
+
+
 def test_a_recurrent_model_is_unrolled(client):
     task = models.recurrent()
     (plan,) = assert_follows(client, task, sgd, batches_of(task, 3)).plans
