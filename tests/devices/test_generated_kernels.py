@@ -5,8 +5,11 @@ from dataclasses import replace
 import pytest
 
 from hipserve.engines.contraction import convolution, factors, product, tiles
+from hipserve.engines.contraction.engines import ConvolutionEngine, MatmulEngine
 from hipserve.engines.contraction.epilogue import Epilogue
 from hipserve.engines.fusion import grids
+from hipserve.engines.fusion.engine import FusedEngine
+from hipserve.engines.fusion.style import FRUGAL
 from hipserve.engines.numpy import reference
 from hipserve.graph import DataType, Graph
 from hipserve.target import Target
@@ -164,6 +167,13 @@ def test_random_graphs_with_their_epilogues_apart(run_gpu, monkeypatch, seed):
     monkeypatch.setattr(product, "_WORTH_A_PASS", 0)
     monkeypatch.setattr(Epilogue, "is_faster_apart", lambda *_: True)
     assert_right(run_gpu, *dag(1000 + seed))
+
+
+@pytest.mark.parametrize("seed", seeded(8, 40))
+def test_random_graphs_that_save_scratch_memory(run_gpu, monkeypatch, seed):
+    for engine in (FusedEngine, MatmulEngine, ConvolutionEngine):
+        monkeypatch.setattr(engine, "styles", [FRUGAL])
+    assert_right(run_gpu, *dag(2000 + seed))
 
 
 @pytest.mark.parametrize("is_transposed", [False, True])

@@ -128,6 +128,16 @@ def test_a_product_and_its_norm_take_no_scratch_memory_under_a_limit(plan_of, ro
     assert plan.workspace_bytes == c.nbytes
 
 
+@pytest.mark.parametrize("data_type", ["bfloat16", "float32", "float64"])
+@pytest.mark.parametrize("rows", [128, 4096, 2**20])
+def test_column_sums_take_no_scratch_memory_under_a_limit(plan_of, rows, data_type):
+    g = Graph(io_data_type=data_type)
+    x, scale = g.tensor("x", (rows, 64)), g.tensor("scale", (1, 64))
+    product = g.matmul(x, g.tensor("w", (64, 64)))
+    outputs = product, g.reduction(product, "add", axes=[0]), g.batchnorm(x, scale, scale)[0]
+    assert plan_of(g, *outputs, knobs={"global.workspace_size_limit": 0}).workspace_bytes == 0
+
+
 def test_dequantizing_fuses_into_a_matmul(g, plan_of):
     a = g.block_scale_dequantize(
         g.tensor("a", (512, 256), None, "fp8_e4m3"), g.tensor("sa", (512, 8), None, "fp8_e8m0"), 32

@@ -50,7 +50,7 @@ RDNA = {
     "query_gradient": {64: [T(64, 32, 4, 1)], 256: [T(32, 16, 8, 1), T(64, 16, 4, 1)]},
     "key_gradients": {64: [T(16, 64, 4, 1)], 256: [T(16, 32, 8, 1), T(32, 32, 4, 1)]},
 }
-# Float32 products take twice the memory, and in float64 twice the registers.
+# Float32 products take twice the memory. On the matrix cores they are TF32, or float64 with twice the registers.
 FLOAT32 = {64: [T(32, 32, 4, 2)], 256: [T(16, 16, 4, 1), T(32, 32, 8, 1)]}
 FLOAT32_ON_CORES = {128: [T(32, 32, 4, 2), T(64, 32, 4, 2)], 256: [T(16, 32, 4, 1), T(16, 16, 4, 1)]}
 BIAS_GRADIENT = {64: [T(64, 64, 4, 1)], 256: [T(32, 32, 4, 1)]}

@@ -9,7 +9,7 @@ from hipserve.engines.fusion import claims
 from hipserve.engines.fusion.launches import launches
 from hipserve.engines.fusion.lower import LOWERINGS, unusable_tensor
 from hipserve.engines.fusion.program import Program
-from hipserve.engines.fusion.style import MEMORY_STYLES, Style
+from hipserve.engines.fusion.style import FRUGAL, MEMORY_STYLES, Style
 from hipserve.graph import Concat, Gather, Node, Pointwise, PointwiseMode, View
 
 _SELECTIONS = (PointwiseMode.IDENTITY, PointwiseMode.BINARY_SELECT)
@@ -42,7 +42,8 @@ class FusedEngine(Engine):
 
     def lower(self, nodes: Sequence[Node], flow: Dataflow) -> Iterator[Sequence[Launch]]:
         claimed, shared, tried = set(nodes), _shared(nodes, flow), []
-        for style in self.styles:
+        is_limited = flow.knob(WORKSPACE_LIMIT) < WORKSPACE_LIMIT.default
+        for style in (*self.styles, *[FRUGAL] * is_limited):
             program = Program(flow.target, style, flow.places, shared)
             self.write(program, nodes, flow)
             way = launches(program, lambda slot: flow.escapes(slot, claimed))

@@ -10,7 +10,7 @@ from hipserve.engines.fusion.style import Style
 from hipserve.engines.index import Var
 from hipserve.target import Target
 
-_WORTH_SPLITTING = 32768  # 16-bit elements of a program, past which a second launch costs less than idle processors
+_WORTH_SPLITTING = 32768  # the work of one program, past which a second launch costs less than idle processors
 _MOST_THREADS = 1024
 _MOST_STAGED = 8  # loads of one step. More keep memory busy by themselves, and may share lines of the L1 cache
 _SHORT_COLUMN = 128
@@ -85,15 +85,19 @@ class Reduction:
     item: int  # bytes
     loaded: int  # bytes for one term, over all its loads
     has_vectors: bool  # whether a thread can load 16 bytes at once
+    may_split: bool
     target: Target
+
+    @property
+    def fills_device(self) -> bool:
+        """With its rows alone."""
+        return self.rows >= (4 if self.along else 256) * self.target.processors
 
     @property
     def is_split(self) -> bool:
         """Whether several programs share a row."""
-        if self.along:
-            return self.columns > _WORTH_SPLITTING and self.rows < 4 * self.target.processors
-        halves = self.columns * min(32 // self.item, self.rows) * max(self.loaded // 2, 1)  # of the narrowest tile
-        return halves > _WORTH_SPLITTING and self.rows < 256 * self.target.processors
+        least = 1 if self.along else min(32 // self.item, self.rows) * max(self.loaded // 2, 1)  # for each column
+        return self.may_split and self.columns * least > _WORTH_SPLITTING and not self.fills_device
 
     def grid(self, style: Style, streams: Sequence[int], sums: int, reads_twice: bool, is_crossed: bool) -> Grid:
         """`streams` are the item sizes of the loads along a row, and `sums` counts the reductions over it.
@@ -106,7 +110,7 @@ class Reduction:
             share = max(power_of_two(self.rows * self.columns / (1024 * self.target.processors)), 4)
             per_thread = min(per_thread, min(share, 16 if self.along or self.has_vectors else 8) * style.work)
         # Warps that share a short column would spend most of their time on each other's totals.
-        is_short = not self.along and self.columns <= _SHORT_COLUMN and self.rows >= 256 * self.target.processors
+        is_short = not self.along and self.columns <= _SHORT_COLUMN and self.fills_device
         target, whole, tile = self.target, power_of_two(self.columns), int((64 if is_short else 256) * per_thread)
         if self.along:
             fits = whole * max(len(streams), 1) <= style.held or whole <= 8192

@@ -64,7 +64,8 @@ class Kernel:
             return False
         for bindings in self._guesses(statement):
             fits = renames(bindings) and self._reads_at_hand(statement, bindings)
-            if fits and (member := self._classify(statement, bindings)):
+            member = self._classify(statement, bindings) if fits else None
+            if member and not (member.is_partial and self.style.frugal):
                 self._join(member)
                 return True
         if self.product and statement.reduce:
@@ -110,9 +111,8 @@ class Kernel:
             item = width(main.kind) if main else 4
             loaded = sum(width(each.kind) for each in root.store.loads if over[-1] in each.args[1].vars)
             has_vectors = all(step == 1 or step * item % 16 == 0 for step in order.terms.values())
-            self.shape = grids.Reduction(
-                self.rows.size, self.columns.size, along, item, loaded, has_vectors, self.target
-            )
+            sizes, may_split = (self.rows.size, self.columns.size), not self.style.frugal
+            self.shape = grids.Reduction(*sizes, along, item, loaded, has_vectors, may_split, self.target)
         return {
             old: new
             for var, group in zip(self.domain, groups, strict=True)

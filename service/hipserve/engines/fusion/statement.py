@@ -63,6 +63,7 @@ class Product:
     """Marks a sum whose value is a "factors" expression, to run on the matrix cores.
 
     The left factor depends on `batch`, `rows` and the summed variables, the right one on `batch`, `columns` and those.
+    Where the tiles are transposed, all of these have changed sides already.
     """
 
     batch: tuple[Var, ...]

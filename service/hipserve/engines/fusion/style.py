@@ -13,10 +13,10 @@ class Style:
     held: int = 32768  # the most elements of a row, over all its loads, that stay in registers between passes
     rank: int = 0  # of a matrix product's tiles, in the model's order
     other_epilogue: bool = False  # in the product's kernel if the model would keep it apart, and the reverse
-    frugal: bool = False  # a product takes no scratch memory: it is not split, and no operand is copied
+    frugal: bool = False  # it saves scratch memory at any cost: no sum is split, and no operand is copied
 
 
-DEFAULT = Style()
+DEFAULT, FRUGAL = Style(), Style(frugal=True)
 MEMORY_STYLES = (
     DEFAULT,
     Style(work=2, unroll=4, waves=2),
@@ -31,5 +31,4 @@ MEMORY_STYLES = (
 PRODUCT_STYLES = (
     *(replace(style, rank=rank) for rank, style in enumerate(MEMORY_STYLES)),
     Style(other_epilogue=True),
-    Style(frugal=True),
 )

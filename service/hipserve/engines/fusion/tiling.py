@@ -165,11 +165,11 @@ class _Tiler:
             trips = (terms + (lanes - 1)) // lanes
             tails = [number(depth, terms.kind) < terms if product.granule % lanes else TRUE for depth in depths]
         left, right = (masked(factor, tail) for factor, tail in zip(factors.args, tails, strict=False))
-        if product.precision == FLOAT64:
-            left, right = left.to(FLOAT64), right.to(FLOAT64)
+        kind = factors.kind
+        if product.precision == "float64":
+            left, right, kind = left.to(FLOAT64), right.to(FLOAT64), FLOAT64
         covered = grid.rows.lane.index + grid.columns.lane.index
         bound = grid.depth.step, grid.depth.lane, self._second_depth
-        kind = FLOAT64 if left.kind == FLOAT64 else factors.kind
         dot = make("dot", kind, left, right, *bound, trips, product.precision, covered).to(factors.kind)
         return make("piece", dot.kind, dot, grid.columns.lane, grid.columns.lane.index)
 
