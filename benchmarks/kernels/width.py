@@ -1,4 +1,4 @@
-"""Every node family on seeded shapes that nothing was tuned for, in both layouts and three types."""
+"""Every node family on seeded shapes that no other benchmark holds, in both layouts and three types."""
 
 import functools
 import math
