@@ -69,4 +69,4 @@ class Binary(Struct, frozen=True):
     null_pointers: int = 0  # trailing parameters that the compiler added
     registers: int = 0
     spilled_bytes: int = 0
-    starts_early: bool = False  # it may, because it waits for the kernel ahead by itself
+    starts_early: bool = False  # may be launched before the kernel ahead has ended, as it waits by itself

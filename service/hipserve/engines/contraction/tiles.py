@@ -122,7 +122,7 @@ class Problem:
     loaded: float
     sums: int  # over the rows, in the epilogue
     traffic: int  # bytes of the factors and the result
-    can_split: bool  # or be transposed. Not where tiles differ in their terms, or their rows were promised to a caller
+    can_split: bool  # or be transposed: not where tiles differ in their terms, or MoE has counted their rows
     is_scattered: bool  # each term of the right factor needs an address of its own, as in a weight gradient's windows
 
 

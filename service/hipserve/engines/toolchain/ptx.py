@@ -19,5 +19,5 @@ def unpack_integers(ptx: str) -> str:
 
 
 def wait_for_predecessor(ptx: str) -> str:
-    """Lets the kernel start before the one ahead has ended: its first instruction waits for that, and its stores."""
+    """First wait for the kernel ahead to end and for its stores to show, so that this one may be launched early."""
     return _OPENING.sub(r"\g<0>\n\tgriddepcontrol.wait;", ptx)
