@@ -178,7 +178,7 @@ def draw():
     bars = {
         f"{name} kernels, over the best peer": geometric_mean(map(speed, cases("kernels", name))) for name in FAMILIES
     }
-    bars["untuned shapes, over eager"] = geometric_mean(map(speed, cases("width")))
+    bars["other shapes, over eager"] = geometric_mean(map(speed, cases("width")))
     bars |= {
         f"{c['name']}, over eager": c["peers"]["eager"] / c["ours"]
         for c in cases("steps")
