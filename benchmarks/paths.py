@@ -235,17 +235,24 @@ for target in ("/v2", "/v2/health/live", "/v2/health/ready", "/v2/engines", "/v2
     case(f"GET {target}")(lambda bench, _, target=target: bench.request("GET", target))
 
 
-def milliseconds(bench, prepare, size):
-    """The median, after a first run that fills the caches."""
-    work, times = prepare(bench, size), []
-    work()
-    bench.client.keeper.sweep()
-    while len(times) < 50 and sum(times) < SECONDS:
+def median_seconds(work, runs, seconds):
+    """Of that many runs, or of those that start within `seconds`."""
+    times = []
+    while len(times) < runs and sum(times) < seconds:
         began = time.perf_counter()
         work()
         times.append(time.perf_counter() - began)
+    return statistics.median(times)
+
+
+def milliseconds(bench, prepare, size):
+    """The median, after a first run that fills the caches."""
+    work = prepare(bench, size)
+    work()
+    bench.client.keeper.sweep()
+    median = median_seconds(work, 50, SECONDS)
     bench.held.clear()
-    return round(1000 * statistics.median(times), 2)
+    return round(1000 * median, 2)
 
 
 def main():

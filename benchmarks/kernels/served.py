@@ -6,11 +6,9 @@ It adds these microseconds to a tiny, an odd and a large case of each family in 
 import argparse
 import http.client
 import json
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -21,18 +19,10 @@ import torch
 import hipserve
 from benchmarks.kernels import timing, width
 from benchmarks.kernels.case import build
+from benchmarks.paths import median_seconds
 from hipserve.client.layout import as_array
 
 RUNS, SECONDS = 20, 0.1  # whichever is reached first
-
-
-def microseconds(work):
-    times = []
-    while len(times) < RUNS and sum(times) < SECONDS:
-        began = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - began)
-    return round(1e6 * statistics.median(times))
 
 
 def over_http(url, plan, tensors):
@@ -94,17 +84,15 @@ def measure(client, case, plan, device, folder):
         "eager": eager(case, hosted, device),
     }
     nbytes = sum(each.nbytes for each in (*tensors.values(), *outputs.values()))
-    return {"bytes": nbytes} | {way: microseconds(work) for way, work in ways.items()}
+    return {"bytes": nbytes} | {way: round(1e6 * median_seconds(work, RUNS, SECONDS)) for way, work in ways.items()}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", nargs="?", type=Path, default=Path(__file__).parent.parent / "results/width.json")
     file, device = parser.parse_args().file, "cuda" if torch.cuda.is_available() else "cpu"
-    report, names = (
-        json.loads(file.read_text()),
-        {width.name(each, turn) for each in width.FAMILIES for turn in range(3)},
-    )
+    report = json.loads(file.read_text())
+    names = {width.name(each, turn) for each in width.FAMILIES for turn in range(3)}
     chosen = [(result, build(result["name"])) for result in report["cases"] if result["name"] in names]
     with tempfile.TemporaryDirectory() as folder, hipserve.local() as client, ThreadPoolExecutor(8) as pool:
         plans = list(pool.map(client.build, [case.graph for _, case in chosen]))

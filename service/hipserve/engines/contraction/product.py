@@ -71,8 +71,7 @@ class Multiplier:
             depth,
             run,
             item=width(kind),
-            on_matrix_cores=width(kind) == 2 or self._precision(kind) != "ieee",
-            in_float64=self._precision(kind) == "float64",
+            precision=self._precision(kind),
             stored=epilogue.stored,
             loaded=loaded,
             sums=0 if is_alone else epilogue.sums,
@@ -95,7 +94,7 @@ class Multiplier:
         cut: Tiles | None = None,
     ) -> Expr:
         """Only the first `terms` products count, where given: a multiple of `granule`. The rest must be zero."""
-        may_reduce = terms is None and not self.program.style.frugal  # a long reduction needs memory for its parts
+        may_reduce = terms is None and not self.program.style.frugal  # a long reduction is slow unless it is split
         has_cores = kind in (FLOAT32, *HALVES) or self._precision(kind) == "float64"
         if not has_cores or not variables(axes.summed) or (may_reduce and _fills_no_tile(axes)):
             return self.direct(left, right, kind, axes)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from hipserve.engines.fusion.grids import ceil_div, power_of_two
 from hipserve.engines.fusion.statement import Tiles
+from hipserve.engines.precision import Precision
 from hipserve.target import Target
 
 
@@ -116,8 +117,7 @@ class Problem:
     depth: int
     run: int  # a tile's depth should divide this, so that a step stays within one tap of a filter
     item: int  # bytes of a factor
-    on_matrix_cores: bool
-    in_float64: bool
+    precision: Precision
     stored: float  # bytes for each element of the result, in the epilogue
     loaded: float
     sums: int  # over the rows, in the epilogue
@@ -125,9 +125,13 @@ class Problem:
     can_split: bool  # or be transposed: not where tiles differ in their terms, or MoE has counted their rows
     is_scattered: bool  # each term of the right factor needs an address of its own, as in a weight gradient's windows
 
+    @property
+    def on_matrix_cores(self) -> bool:
+        return self.item == 2 or self.precision != "ieee"
+
 
 def machine(problem: Problem, target: Target) -> Machine:
-    if problem.in_float64:
+    if problem.precision == "float64":
         return HOPPER_FLOAT64
     if target.backend == "hip":
         return CDNA if target.warp_size == 64 else RDNA
