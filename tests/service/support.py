@@ -90,16 +90,9 @@ class Server:
     def descriptors(self):
         return sum(len(os.listdir(f"/proc/{pid}/fd")) for pid in self.pids())
 
-    @contextmanager
     def paused(self):
         """Its worker process is stopped, so that requests stay in flight."""
-        pid = self.device().pid
-        os.kill(pid, signal.SIGSTOP)
-        try:
-            yield pid
-        finally:
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGCONT)
+        return stopped(self.device().pid)
 
     def in_flight(self):
         device = self.device()
@@ -122,11 +115,31 @@ def read_reply(connection):
         return httpx.Response(reply.status, headers=reply.getheaders(), content=reply.read())
 
 
+def state_and_parent(task):
+    """Of a process's or a thread's folder in /proc. One that has ended counts as a zombie."""
+    try:
+        state, parent = Path(task, "stat").read_text().rpartition(")")[2].split()[:2]
+    except OSError:
+        return "Z", None
+    return state, int(parent)
+
+
 def parent(pid):
     """None for a process that has ended."""
-    with suppress(OSError):
-        state, parent = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[:2]
-        return None if state == "Z" else int(parent)
+    state, parent = state_and_parent(f"/proc/{pid}")
+    return None if state == "Z" else parent
+
+
+@contextmanager
+def stopped(pid):
+    """SIGSTOP goes to one thread, and the others work on until that one gets a core. So this waits for them all."""
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        eventually(lambda: all(state_and_parent(task)[0] in "TZ" for task in Path(f"/proc/{pid}/task").glob("*")))
+        yield pid
+    finally:
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGCONT)
 
 
 def eventually(condition, seconds=30):

@@ -1,8 +1,6 @@
 """Corners of the contract where buffers, layouts and owners meet."""
 
 import json
-import os
-import signal
 import time
 from contextlib import ExitStack, contextmanager
 
@@ -24,6 +22,7 @@ from tests.service.support import (
     random,
     read_reply,
     relu,
+    stopped,
 )
 
 FP4 = ml_dtypes.float4_e2m1fn
@@ -34,8 +33,7 @@ def planners_paused(server):
     planners = set(server.children()) - {device.pid for device in server.client.devices()}
     with ExitStack() as resume:
         for pid in planners:
-            os.kill(pid, signal.SIGSTOP)
-            resume.callback(os.kill, pid, signal.SIGCONT)
+            resume.enter_context(stopped(pid))
         yield
 
 
