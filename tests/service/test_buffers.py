@@ -214,9 +214,11 @@ def test_a_shared_buffer_is_private_mapped_and_cannot_be_truncated(client, http)
 
 
 def test_a_buffer_expires_unless_it_is_used_or_its_client_lives(client, http):
+    plan = client.build(relu(4))
+    plan.execute({"x": random(4)})  # it is loaded before the time to live starts
     idle, used = (http.post("/v2/buffers", json={"bytes": 16, "ttl_seconds": 1.5}).json()["id"] for _ in range(2))
     kept = client.empty(nbytes=16, ttl_seconds=1.5)
-    binding = http.post(f"/v2/plans/{client.build(relu(4)).id}/bindings", json={"x": {"buffer": used}}).json()["id"]
+    binding = http.post(f"/v2/plans/{plan.id}/bindings", json={"x": {"buffer": used}}).json()["id"]
     eventually(lambda: infer(http, binding, []).raise_for_status() and idle not in http.get("/v2/buffers").text)
     time.sleep(0.5)
     assert_error(http.get(f"/v2/buffers/{idle}"), 404, "unknown_buffer")
