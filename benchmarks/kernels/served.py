@@ -12,7 +12,6 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
 import safetensors.torch
 import torch
 
@@ -74,9 +73,7 @@ def measure(client, case, plan, device, folder):
     named = {own.name: each for own, each in zip(case.inputs, hosted, strict=True)}
     tensors = {port.name: named[port.name].contiguous() for port in plan.inputs}
     outputs = plan.execute(tensors)
-    for own, expected in zip(case.outputs, timing.reference(case, inputs), strict=True):
-        found = torch.from_numpy(outputs[own.name].astype(np.float32)).to(device)
-        assert timing.relative_error(found, expected) <= timing.tolerance(case)
+    assert timing.error_of_arrays(case, inputs, outputs) <= timing.tolerance(case)
     ways = {
         "http": over_http(client.url, plan, tensors),
         "client": lambda: plan.execute(tensors),

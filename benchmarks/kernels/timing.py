@@ -119,3 +119,9 @@ def relative_error(found, expected):
     expected = expected.double().reshape(found.shape)
     error = ((found.double() - expected).abs().max() / expected.abs().max()).nan_to_num(float("inf"))
     return float(f"{error.item():.2g}")
+
+
+def error_of_arrays(case, inputs, outputs):
+    """The largest `relative_error` of NumPy outputs, which are given by name."""
+    found = [torch.from_numpy(outputs[own.name].astype("float64")).to(inputs[0].device) for own in case.outputs]
+    return max(relative_error(*pair) for pair in zip(found, reference(case, inputs), strict=True))
