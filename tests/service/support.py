@@ -131,15 +131,18 @@ def parent(pid):
 
 
 @contextmanager
-def stopped(pid):
+def stopped(*pids):
     """SIGSTOP goes to one thread, and the others work on until that one gets a core. So this waits for them all."""
-    os.kill(pid, signal.SIGSTOP)
     try:
-        eventually(lambda: all(state_and_parent(task)[0] in "TZ" for task in Path(f"/proc/{pid}/task").glob("*")))
-        yield pid
+        for pid in pids:
+            os.kill(pid, signal.SIGSTOP)
+        threads = [thread for pid in pids for thread in Path(f"/proc/{pid}/task").glob("*")]
+        eventually(lambda: all(state_and_parent(thread)[0] in "TZ" for thread in threads))
+        yield
     finally:
-        with suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGCONT)
+        for pid in pids:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGCONT)
 
 
 def eventually(condition, seconds=30):

@@ -2,7 +2,6 @@
 
 import json
 import time
-from contextlib import ExitStack, contextmanager
 
 import ml_dtypes
 import numpy as np
@@ -28,13 +27,9 @@ from tests.service.support import (
 FP4 = ml_dtypes.float4_e2m1fn
 
 
-@contextmanager
 def planners_paused(server):
     planners = set(server.children()) - {device.pid for device in server.client.devices()}
-    with ExitStack() as resume:
-        for pid in planners:
-            resume.enter_context(stopped(pid))
-        yield
+    return stopped(*planners)
 
 
 def test_what_another_owner_left_in_staging_reaches_no_gap_of_an_output(tmp_path):

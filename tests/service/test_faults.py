@@ -23,6 +23,7 @@ from tests.service.support import (
     read_reply,
     relu,
     start_inference,
+    stopped,
 )
 
 X = random(4)
@@ -37,10 +38,10 @@ def test_a_killed_worker_fails_what_is_in_flight_and_comes_back_with_its_plans(t
         client, http = server.client, server.http
         plan, buffer, shared = client.build(relu(4)), client.upload(X), client.upload(X, kind="shared")
         binding, compiled = plan.bind({"x": buffer}), server.metric("hipserve_kernels_compiled_total")
-        with server.paused() as pid:
+        with server.paused():
             in_flight = [start_inference(server, plan.id, X) for _ in range(6)]
             eventually(lambda: server.in_flight() == 6)
-            os.kill(pid, signal.SIGKILL)
+            os.kill(server.device().pid, signal.SIGKILL)
         for reply in map(read_reply, in_flight):
             assert_error(reply, 503, "device_unavailable")
             assert reply.headers["retry-after"]
@@ -111,10 +112,9 @@ def test_no_child_and_no_shared_memory_outlives_a_killed_service(tmp_path):
         assert os.readlink(made["path"]).startswith("/memfd:")
         children = server.children()
         assert len(children) >= 2
-        for pid in children:
-            os.kill(pid, signal.SIGSTOP)  # as if busy: it cannot see its sockets close
-        server.process.kill()
-        eventually(lambda: not any(map(parent, children)) and not os.path.exists(made["path"]))
+        with stopped(*children):  # as if busy: they cannot see their sockets close
+            server.process.kill()
+            eventually(lambda: not any(map(parent, children)) and not os.path.exists(made["path"]))
 
 
 def test_sigterm_fails_readiness_finishes_what_is_in_flight_and_exits_zero(tmp_path):
