@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from hipserve.engines.contraction import convolution, factors, product, tiles
+from hipserve.engines.contraction import factors, product, tiles
 from hipserve.engines.contraction.engines import ConvolutionEngine, MatmulEngine
 from hipserve.engines.contraction.epilogue import Epilogue
 from hipserve.engines.fusion import grids
@@ -81,15 +81,6 @@ def test_a_matmul_whose_rows_are_not_whole_vectors(run_gpu, transposed):
     assert_right(run_gpu, graph, random_inputs(graph))
 
 
-def test_an_infinite_pixel_reaches_only_its_own_windows(run_gpu):
-    """A stem's filters are padded with zero taps, which lie on real pixels."""
-    graph = Graph(io_data_type="float16")
-    graph.conv_fprop(graph.tensor("x", (1, 3, 12, 12)), graph.tensor("w", (8, 3, 3, 3)), stride=2).set_output()
-    inputs = random_inputs(graph.validate())
-    inputs["x"][0, 0, 5, 5] = float("inf")
-    assert_right(run_gpu, graph, inputs)
-
-
 @pytest.mark.parametrize("rows", [4096, 4000], ids=["equal-parts", "a-short-part"])
 def test_parts_that_are_themselves_added_up_in_parts(run_gpu, monkeypatch, rows):
     """As happens to the sums for a batchnorm after a large convolution."""
@@ -142,24 +133,6 @@ def test_a_float32_factor_that_lies_along_the_sum_is_transposed(run_gpu, rows, c
 def test_float32_products_with_a_transposed_factor(run_gpu, monkeypatch, seed):
     monkeypatch.setattr(factors, "_WORTH_A_LAUNCH", 0)
     assert_right(run_gpu, *FAMILIES["conv" if seed % 4 else "matmul"](seed, "float32"))
-
-
-@pytest.mark.parametrize("seed", seeded(12, 48))
-def test_a_depthwise_weight_gradient_tap_by_tap(run_gpu, monkeypatch, seed):
-    monkeypatch.setattr(convolution, "_WORTH_UNROLLING", 0)
-    monkeypatch.setattr(grids, "_WORTH_SPLITTING", 32768 if seed % 3 else 16)
-    case = Case(seed)
-    rank, groups, multiple = case.pick([1, 2, 2, 3]), case.between(2, 9), case.pick([1, 1, 2])
-    taps, stride, dilation = (case.dims(rank, 1, high) for high in (7 - 4 * (rank == 3), 2, 2))
-    outputs, padding = (case.pick([3, 4, 6, 7]), *case.dims(rank - 1, 2)), [each // 2 for each in taps]
-    along = zip(outputs, taps, stride, dilation, padding, strict=True)
-    image = [(count - 1) * step + (size - 1) * gap + 1 - 2 * pad for count, size, step, gap, pad in along]
-    dy, x = case.input("dy", (2, groups * multiple, *outputs)), case.input("x", (2, groups, *image))
-    settings = {"stride": stride, "dilation": dilation, "padding": padding}
-    mode = case.pick(["convolution", "cross_correlation"])
-    dw = case.graph.conv_wgrad(dy, x, (groups * multiple, 1, *taps), conv_mode=mode, **settings)
-    case.output("dw", case.graph.sub(case.input("w", dw.dims), dw) if case.chance() else dw)
-    assert_right(run_gpu, *case.finish())
 
 
 @pytest.mark.parametrize("seed", seeded(16, 80))

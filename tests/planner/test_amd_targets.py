@@ -85,3 +85,24 @@ def test_kernels_that_only_large_inputs_get(node, target):
     node(graph := Graph(io_data_type="bfloat16")).set_output()
     binaries = [compile_kernel(source, Target.named(target)) for source in sources(graph.validate(), target)]
     assert len(binaries) > 1 and not any(binary.spilled_bytes for binary in binaries if target == "gfx942")
+
+
+@pytest.mark.parametrize("target", [*AMD, "sm_80", "sm_90"])
+@pytest.mark.parametrize("data_type", ["bfloat16", "float32"])
+def test_a_bundle_of_small_groups_compiles(target, data_type):
+    graph, dims, channels = Graph(io_data_type=data_type), (64, 128, 28, 28), (1, 128, 1, 1)
+    y = graph.conv_fprop(graph.tensor("x", dims, channels_last(dims)), graph.tensor("w", (128, 4, 3, 3)), padding=1)
+    scale, bias = (graph.tensor(name, channels, data_type="float32") for name in ("scale", "bias"))
+    graph.batchnorm(y, scale, bias)[0].set_output()
+    assert any("has_nan" in source.text for source in sources(graph.validate(), target))
+    assert_compiles(graph, target)
+
+
+@pytest.mark.parametrize("target", [*AMD, "sm_90"])
+def test_runs_of_odd_length_are_loaded_singly(target):
+    """The kernel declares pairs of neighbours, to set the direction of its lanes. A pair may straddle two images."""
+    graph, dims = Graph(io_data_type="float16"), (64, 128, 7, 7)
+    graph.identity(graph.tensor("x", dims)).set_output().set_stride(channels_last(dims))
+    (source,) = [source for source in sources(graph.validate(), target) if "max_contiguous" in source.text]
+    loads = set(re.findall(r"ld\.global\S*|(?:global|buffer)_load_\w+", assembly(source, Target.named(target))))
+    assert loads and all(re.search(r"global\.b16|short|[ub]16", load) for load in loads)

@@ -25,6 +25,13 @@ def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def has_nan(tile: tl.tensor) -> tl.tensor:
+    """Also true for infinities of both signs."""
+    total = tl.sum(tl.sum(tile, 1), 0)
+    return total != total
+
+
+@triton.jit
 def philox(seed: tl.tensor, position: tl.tensor, stream: tl.tensor) -> tl.tensor:
     """Uniform in [0, 1), with 24 random bits."""
     low, high = position.to(tl.uint32), (position >> 32).to(tl.uint32)

@@ -160,6 +160,10 @@ class Index:
             elif isinstance(atom, Digit):
                 yield from atom.base.lookups()
 
+    def has_vectors(self, item: int) -> bool:
+        """Whether, as an address of elements of `item` bytes, it moves by one or by multiples of 16 bytes."""
+        return all(step == 1 or step * item % 16 == 0 for step in self.terms.values())
+
     def stride(self, var: Var) -> int:
         """How far the index moves for the smallest steps of `var`; 0 if it does not depend on it."""
         moves = [(getattr(atom, "divisor", 1), abs(factor)) for atom, factor in self.terms.items() if var in atom.vars]

@@ -5,6 +5,7 @@ import math
 from hipserve.engines.contraction.factors import Axes
 from hipserve.engines.contraction.geometry import Geometry
 from hipserve.engines.contraction.product import Multiplier, term
+from hipserve.engines.fusion.blocks import block_size, in_block
 from hipserve.engines.fusion.expr import (
     INT32,
     TRUE,
@@ -22,7 +23,7 @@ from hipserve.engines.fusion.expr import (
 from hipserve.engines.fusion.grids import ceil_div
 from hipserve.engines.fusion.lower.windows import Covering, share_loads
 from hipserve.engines.fusion.program import MOST_UNROLLED_TAPS, Program
-from hipserve.engines.index import ZERO, Index, axes, spread, unflatten, variables
+from hipserve.engines.index import ZERO, Index, axes, spread, variables, volume
 from hipserve.engines.layout import channels_last
 from hipserve.graph import ConvolutionBwd, ConvolutionFwd, ConvolutionWrw
 
@@ -43,7 +44,7 @@ def forward(multiplier: Multiplier, node: ConvolutionFwd) -> None:
         program.write(weights, at, program.read(node.w, shape.weight_at(channel, taps), is_real))
         # An added tap lies on a real pixel, and zero times an infinite one would not be zero.
         left, right = masked(left, below(taps[-1], shape.taps[-1])), program.read(weights, at)
-    over = Axes([shape.group], [shape.sample, *windows], [shape.filter], [*taps, channel])
+    over = Axes([shape.group], [shape.sample, *windows], [shape.filter], [*taps, channel], shape.is_own(channel))
     total = (multiplier.direct if shape.is_direct else multiplier.sum)(left, right, shape.kind, over)
     written = program.write(node.y, [shape.sample, shape.filter_at, *windows], total)
     if shape.is_direct:
@@ -60,33 +61,39 @@ def weight_gradient(multiplier: Multiplier, node: ConvolutionWrw) -> None:
         return _tap_by_tap(program, shape, term(left, right, shape.kind), channel, taps, windows)
     over = Axes([shape.group], [shape.filter], [*taps, channel], [shape.sample, *windows])
     total = (multiplier.direct if shape.is_direct else multiplier.sum)(left, right, shape.kind, over)
-    program.write(node.dw, shape.weight_at(channel, taps), total, shape.is_real(channel, taps))
+    at = shape.weight_at(shape.within_group(channel), taps)
+    program.write(node.dw, at, total, shape.is_own(channel) & shape.is_real(channel, taps))
 
 
 def _tap_by_tap(
     program: Program, shape: Geometry, product: Expr, channel: Index, taps: list[Index], windows: list[Index]
 ) -> None:
-    """A depthwise weight gradient as one sum for each tap. They share a kernel, so dy and x are read once for all.
+    """A depthwise weight gradient as a sum for each tap. They share a kernel, so dy and x are read once for all.
 
-    A thread adds up a few neighbouring rows at a time, whose windows overlap.
+    A thread adds up a band of neighbouring rows at a time, whose windows overlap. With channels last it needs its
+    registers for vectors of channels, and takes just one column of the taps.
     """
-    height, count = windows[0].high + 1, math.prod(shape.taps)
-    most = min(4, _MOST_BAND_TERMS // count) if len(windows) > 1 else 1
-    band = max(size for size in range(1, most + 1) if height % size == 0)
-    bands, within = axes([height // band, band])
-    (product,) = rewrite([product], dict.fromkeys(variables(windows[:1]), bands * band + within))
-    kept, over = [shape.group, shape.filter, channel], [shape.sample, bands, *windows[1:]]
-    for position in range(count):
-        tap = unflatten(ZERO + position, shape.taps)
-        (own,) = rewrite([product], spread(ZERO + position, variables(taps)))
-        total = program.reduce("sum", program.fold("sum", own, kept, [within]), kept, over)
-        program.write(shape.w, shape.weight_at(channel, tap), total)
+    if program.operand(shape.x).strides[1] == 1:
+        own, others, most = taps[:1], taps[1:], 8
+    else:
+        own, others, most = taps, [], min(4, _MOST_BAND_TERMS // math.prod(shape.taps)) if len(windows) > 1 else 1
+    height = windows[0].high + 1
+    band = block_size(height, most)
+    bands, within = axes([ceil_div(height, band), band])
+    row, counts = in_block(bands, within, height)
+    product = where(counts, rewrite([product], dict.fromkeys(variables(windows[:1]), row))[0], 0)
+    kept, over = [shape.group, shape.filter, channel, *others], [shape.sample, bands, *windows[1:]]
+    for position in range(volume(variables(own))):
+        tap = spread(ZERO + position, variables(own))
+        total = program.reduce("sum", program.fold("sum", rewrite([product], tap)[0], kept, [within]), kept, over)
+        program.write(shape.w, shape.weight_at(channel, [index.substitute(tap) for index in taps]), total)
 
 
 def data_gradient(multiplier: Multiplier, node: ConvolutionBwd) -> None:
     """Pixels with the same remainder by the stride are reached by the same taps, and make one product of the batch."""
     program, image = multiplier.program, node.dx.dims[2:]
-    shape, (channel,) = Geometry(program, node), axes([node.w.dims[1]])
+    shape = Geometry(program, node)
+    (channel,) = axes([shape.channels])
     periods = [1 if shape.is_direct else min(stride, extent) for stride, extent in zip(node.stride, image, strict=True)]
     phases, pixels = axes(periods), axes(map(ceil_div, image, periods))
     position = [pixel * period + phase for pixel, period, phase in zip(pixels, periods, phases, strict=True)]
@@ -109,7 +116,9 @@ def data_gradient(multiplier: Multiplier, node: ConvolutionBwd) -> None:
         shape.gradient(), [shape.sample, shape.filter_at, *windows], exists & inside(windows, node.dy.dims[2:])
     )
     right = program.read(shape.weights(), shape.weight_at(channel, taps), exists)
-    over = Axes([shape.group, *phases], [shape.sample, *pixels], [channel], [*summed, shape.filter])
+    over = Axes(
+        [shape.group, *phases], [shape.sample, *pixels], [channel], [*summed, shape.filter], shape.is_own(channel)
+    )
     if shape.is_direct:
         total = multiplier.direct(left, right, shape.kind, over)
     else:

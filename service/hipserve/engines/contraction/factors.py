@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from hipserve.engines.fusion.expr import Expr, loads, rewrite, walk, width
+from hipserve.engines.fusion.expr import TRUE, Expr, loads, rewrite, walk, width
 from hipserve.engines.fusion.program import Coordinates, Program
 from hipserve.engines.index import Digit, Index, Var, spread, variables, volume
 
@@ -17,6 +17,7 @@ class Axes:
     rows: Coordinates
     columns: Coordinates
     summed: Coordinates
+    is_term: Expr = TRUE  # elsewhere one factor is zero, and the product must not count even if the other is infinite
 
     @property
     def groups(self) -> list[tuple[Var, ...]]:
@@ -27,15 +28,13 @@ class Axes:
         return [*self.batch, *self.rows, *self.columns]
 
 
-def is_scattered(factor: Expr, axes: Axes) -> bool:
-    """Whether each term of a step must work out its own coordinates, for its address or its mask."""
+def run(factor: Expr, axes: Axes) -> int:
+    """How many terms in a row need no coordinates of their own, for the factor's address or its mask."""
     summed = variables(axes.summed)
-    if summed[-1].size % 32 == 0:  # a step stays within one run of the innermost axis
-        return False
     depth = Var(volume(summed))
     found = walk(rewrite([factor], spread(depth.index, summed)))
     atoms = (atom for expr in found for arg in expr.args if isinstance(arg, Index) for atom in arg.terms)
-    return any(isinstance(atom, Digit) and depth in atom.vars for atom in atoms)
+    return summed[-1].size if any(isinstance(atom, Digit) and depth in atom.vars for atom in atoms) else depth.size
 
 
 def is_interleaved(factor: Expr, axes: Axes) -> bool:

@@ -7,15 +7,19 @@ import math
 from hipserve.engines.contract import Operand
 from hipserve.engines.contraction.product import factor_kind
 from hipserve.engines.contraction.staging import can_copy, has_vectors, vector, whole_vectors
-from hipserve.engines.fusion.expr import Expr, below, inside
+from hipserve.engines.fusion.expr import FLOAT32, HALVES, TRUE, Expr, below, inside, width
 from hipserve.engines.fusion.grids import ceil_div
 from hipserve.engines.fusion.program import Coordinates, Program
 from hipserve.engines.index import Index, axes
 from hipserve.engines.layout import channels_last
 from hipserve.graph import ConvMode, ConvolutionBwd, ConvolutionFwd, ConvolutionWrw, Tensor, row_major
 
+_MOST_BUNDLED = 64  # bytes of a pixel
+
 
 class Geometry:
+    """`group`, `channels` and `filters` are those of a bundle of groups, which is often just one."""
+
     def __init__(self, program: Program, node: ConvolutionFwd | ConvolutionBwd | ConvolutionWrw) -> None:
         self.program, self.node = program, node
         self.x, self.w, self.y = node.forward
@@ -23,11 +27,15 @@ class Geometry:
         self.channels, self.filters, self.taps = self.w.dims[1], self.w.dims[0] // node.groups, self.w.dims[2:]
         # Too little work in a group for a matrix core to help.
         self.is_direct = node.groups > 1 and min(self.channels, self.filters) == 1 and self.channels * self.filters <= 4
-        # Float32 loads are wide enough one at a time.
-        self._can_pad = node.groups == 1 and all(can_copy(program, each) and vector(each) > 4 for each in node.inputs)
+        bundle = self._bundle()
+        self._groups, self.channels, self.filters = node.groups // bundle, self.channels * bundle, self.filters * bundle
+        self._is_bundled = bundle > 1
+        # Float32 loads are wide enough one at a time, so a copy pays only where many taps read it.
+        gains = all(vector(each) > 4 for each in node.inputs) or (math.prod(self.taps) > 1 and self.channels > 16)
+        self._can_pad = gains and node.groups == 1 and all(can_copy(program, each) for each in node.inputs)
         if self._can_pad and self.y in node.inputs:
             self.filters = whole_vectors(self.filters, self.y)
-        self.group, self.sample, self.filter = axes([node.groups, self.x.dims[0], self.filters])
+        self.group, self.sample, self.filter = axes([self._groups, self.x.dims[0], self.filters])
         self.filter_at = self.group * self.filters + self.filter
 
     def weight_at(self, channel: Index, taps: Coordinates) -> list[Index]:
@@ -39,12 +47,24 @@ class Geometry:
         """False for the filters, channels and taps that only fill vectors."""
         return below(self.filter_at, self.w.dims[0]) & below(channel, self.channels) & below(taps[-1], self.taps[-1])
 
+    def within_group(self, channel: Index) -> Index:
+        """A channel of the bundle, as the filter's own group counts it."""
+        if not self._is_bundled:
+            return channel
+        return channel - self.filter // (self.w.dims[0] // self.node.groups) * self.w.dims[1]
+
+    def is_own(self, channel: Index) -> Expr:
+        """False for the channels of the bundle's other groups."""
+        return inside([self.within_group(channel)], [self.w.dims[1]]) if self._is_bundled else TRUE
+
     def gradient(self) -> Tensor | Operand:
-        dims = (self.y.dims[0], self.filters * self.node.groups, *self.y.dims[2:])
+        dims = (self.y.dims[0], self.filters * self._groups, *self.y.dims[2:])
         return self._vectorized(self.y) if dims == self.y.dims else self.program.copy(self.y, channels_last(dims), dims)
 
     def weights(self) -> Tensor | Operand:
         program, w = self.program, self.w
+        if self._is_bundled:
+            return self._bundled_weights()
         dims, by_filter = (self.filters * self.node.groups, *w.dims[1:]), (0, *row_major(w.dims[1:]))
         if self.is_direct and can_copy(program, w):  # lanes that run over the channels also run over the filters
             is_transposed = program.operand(self.node.outputs[0]).strides[1] == 1 < program.operand(w).strides[0]
@@ -64,6 +84,23 @@ class Geometry:
         under = self._under(windows, taps, self.node.pre_padding)
         at = [self.sample, self.group * self.channels + channel, *under]
         return self.program.read(self._vectorized(self.x), at, inside(under, self.x.dims[2:])), channel, taps
+
+    def _bundle(self) -> int:
+        """How many small groups share one product. Alone, each would load a few bytes of every line."""
+        if self.is_direct or self.kind not in (FLOAT32, *HALVES) or not can_copy(self.program, self.w):
+            return 1
+        most = max(_MOST_BUNDLED // width(self.kind) // max(self.channels, self.filters), 1)
+        counts = [count for count in range(1, most + 1) if self.node.groups % count == 0]
+        # Only a weight gradient does not sum over the bundle, in steps of a power of two.
+        return max(count for count in counts if count.bit_count() == 1 or isinstance(self.node, ConvolutionWrw))
+
+    def _bundled_weights(self) -> Operand:
+        """With zeros for the channels of the bundle's other groups."""
+        dims = (self.w.dims[0], self.channels, *self.taps)
+        bundled, (channel, *taps) = self.program.temporary(self.w.data_type, dims, channels_last(dims)), axes(dims[1:])
+        value = self.program.read(self.w, [self.filter_at, self.within_group(channel), *taps], self.is_own(channel))
+        self.program.write(bundled, [self.filter_at, channel, *taps], value).is_pinned = True
+        return bundled
 
     def _under(self, windows: Coordinates, taps: Coordinates, padding: tuple[int, ...]) -> list[Index]:
         along = zip(windows, taps, self.node.stride, self.node.dilation, padding, strict=True)

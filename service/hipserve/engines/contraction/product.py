@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from hipserve.engines.contraction import factors, tiles
 from hipserve.engines.contraction.epilogue import Epilogue
 from hipserve.engines.contraction.factors import Axes
-from hipserve.engines.fusion.expr import FLOAT32, FLOAT64, HALVES, INT32, INT64, Expr, const, make, width
+from hipserve.engines.fusion.expr import FLOAT32, FLOAT64, HALVES, INT32, INT64, Expr, const, make, where, width
 from hipserve.engines.fusion.lower.arithmetic import real_kind
 from hipserve.engines.fusion.program import Program, position
 from hipserve.engines.fusion.statement import Product, Statement, Store, Tiles
@@ -103,18 +103,20 @@ class Multiplier:
             left, right, axes = factors.along_columns(self.program, left, right, axes)
         batch, rows, columns, summed = axes.groups
         sizes = volume(batch), volume(rows), volume(columns), volume(summed)
-        cut = cut or self.tiles(kind, *sizes, summed[-1].size, terms is None, factors.is_scattered(right, axes))
+        left_run, right_run = factors.run(left, axes), factors.run(right, axes)
+        is_scattered = right_run < sizes[3] and right_run % 32 > 0  # or else a step stays within one run
+        cut = cut or self.tiles(kind, *sizes, min(left_run, right_run), terms is None, is_scattered)
         is_interleaved = factors.is_interleaved(left, axes)
         if cut.is_transposed:
             left, right, rows, columns = right, left, columns, rows
-        value = make("factors", _sum_kind(kind), left, right, terms or const(volume(summed), INT32))
+        value = make("factors", _sum_kind(kind), left, right, terms or const(volume(summed), INT32), axes.is_term)
         product = Product(batch, rows, columns, cut, self._precision(kind), granule, is_interleaved)
         store = Store(self.program.buffer(value.kind, axes.result), position(axes.result), value)
         return self.program.assign(Statement(store, variables(axes.result), summed, "sum", product))
 
     def direct(self, left: Expr, right: Expr, kind: str, axes: Axes) -> Expr:
         """With plain arithmetic."""
-        return self.program.fold("sum", term(left, right, kind), axes.result, axes.summed)
+        return self.program.fold("sum", where(axes.is_term, term(left, right, kind), 0), axes.result, axes.summed)
 
     def _lacks_matrix_cores(self, kind: str) -> bool:
         return kind == FLOAT32 and self._precision(kind) == "ieee" and self.program.target.warp_size == 32

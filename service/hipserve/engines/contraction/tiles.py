@@ -158,7 +158,7 @@ def _candidates(problem: Problem, model: Machine, target: Target) -> Iterator[tu
     So transposing pays where columns are summed, where they are few, and where the right factor is scattered.
     """
     may_transpose = model is HOPPER and problem.can_split and problem.on_matrix_cores
-    gains = problem.sums or problem.is_scattered or problem.columns <= 64 < problem.rows
+    gains = problem.sums or problem.is_scattered or 32 < problem.columns <= 64 < problem.rows
     for shape in model.shapes:
         tiles = _fitted(shape.tiles, problem)
         is_small = tiles.rows * tiles.columns <= 64 * tiles.warps * target.warp_size
@@ -179,6 +179,10 @@ def _suits_persistence(problem: Problem, tiles: Tiles, room: int) -> bool:
 
 
 def _fitted(tiles: Tiles, problem: Problem) -> Tiles:
+    has_thin_windows = problem.item == 2 and problem.run <= 16 < problem.depth <= 1024
+    if has_thin_windows and problem.columns <= tiles.columns == 16:
+        # Loads ahead of their use would bypass the L1 cache, which serves most of these.
+        return replace(tiles, depth=16, stages=1)
     depth = min(tiles.depth * 2 // problem.item, power_of_two(problem.depth))
     if not problem.on_matrix_cores:
         depth = min(depth, 32)

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from hipserve.engines.fusion.expr import FLOAT64, LOOPS, TRUE, Buffer, Expr, walk
+from hipserve.engines.fusion.expr import FLOAT64, LOOPS, PRODUCTS, TRUE, Buffer, Expr, walk
 from hipserve.engines.fusion.program import identity
 from hipserve.engines.fusion.statement import Store
 from hipserve.engines.fusion.tiling import Tiled
@@ -79,7 +79,7 @@ class Emitter:
         for load in tiled.early:
             self._value(load)
         for stores in tiled.rounds:
-            self._loops([grid.rows.step, grid.columns.step, grid.depth.step], stores)
+            self._loops([grid.rows.step, grid.columns.step, grid.depth.step, tiled.retry], stores)
 
     @property
     def body(self) -> str:
@@ -104,12 +104,9 @@ class Emitter:
 
     def _loop(self, steps: Sequence[Var], carried: Sequence[Expr], stores: Sequence[Store]) -> None:
         step, outside, level = steps[0], self._scopes[-1], len(self._scopes) - 1
-        totals = []
-        for expr in carried:
-            start = identity("sum" if expr.op == "dot" else expr.args[0], expr.kind)
-            totals.append(self._fresh(level, f"tl.full({self._shape(expr.vars)}, {_literal(start)}, tl.{expr.kind})"))
-        dots = [expr for expr in carried if expr.op == "dot"]
-        trips = self._value(dots[0].args[5]).text if dots and dots[0].args[5].op != "const" else step.size
+        totals = [self._fresh(level, self._start(expr)) for expr in carried]
+        product = next((expr for expr in carried if expr.op in PRODUCTS), None)
+        trips = self._trips(product) if product else step.size
         self._scopes.append(_Scope())
         counter = f"step{level}"
         self._scopes[-1].names[step] = self._fresh(level + 1, f"tl.cast({counter}, {self._kind})")
@@ -123,12 +120,27 @@ class Emitter:
             else:
                 update = f"parts.{expr.args[0]}({total.text}, {self._value(expr.args[1]).text})"
             self._scopes[-1].lines.append(f"{total.text} = {update}")
-        stages = "" if dots or self._grid.stages == 1 else f", num_stages={self._grid.stages}"
+        stages = "" if product or self._grid.stages == 1 else f", num_stages={self._grid.stages}"
         outside.lines += [
             f"for {counter} in tl.range({trips}{stages}):",
             *(f"    {line}" for line in self._scopes.pop().lines),
         ]
         outside.names.update(zip(carried, totals, strict=True))
+
+    def _start(self, carried: Expr) -> str:
+        if carried.op == "mend":
+            return f"tl.where({self._has_nan(carried.args[3])}, 0, {self._value(carried.args[3]).text})"
+        start = identity("sum" if carried.op == "dot" else carried.args[0], carried.kind)
+        return f"tl.full({self._shape(carried.vars)}, {_literal(start)}, tl.{carried.kind})"
+
+    def _trips(self, product: Expr) -> str | int:
+        most = product.args[2].size
+        if product.op == "mend":
+            return f"tl.where({self._has_nan(product.args[3])}, {most}, 0)"
+        return most if product.args[5].op == "const" else self._value(product.args[5]).text
+
+    def _has_nan(self, tile: Expr) -> str:
+        return self._let(("has_nan", tile), "parts.has_nan({})", self._value(tile)).text
 
     def _store(self, stores: Sequence[Store], terms: Sequence[Expr]) -> None:
         """All values and loads first, so that an output may be the memory of an input.
@@ -194,7 +206,22 @@ class Emitter:
         missing = [self._let(("0", lane), "{} * 0", self._atom(lane)) for lane in self._lanes(covered - address.vars)]
         for part in self._parts(address) + missing + [_Name(str(address.constant))] * bool(address.constant):
             pointer = self._let((pointer, part), "{} + {}", pointer, part)
+        if len(self._lanes(covered)) == 2 and (lane := self._hidden_run(address)):
+            runs = [1 + (axis == self._axis[lane]) for axis in range(2)]
+            pointer = self._let((pointer, lane), f"tl.max_contiguous({{}}, {runs})", pointer)
         return pointer
+
+    def _hidden_run(self, address: Index) -> Var | None:
+        """The lanes along which the address counts up in runs of odd length, as over the pixels of a 7x7 image.
+
+        Triton cannot see those, and may put a warp across them. Told of pairs, it puts the warp along them.
+        It never loads a pair as one, because half of these addresses are odd.
+        """
+        for atom, factor in address.terms.items():
+            is_odd_run = isinstance(atom, Digit) and factor == atom.divisor == 1 and (atom.modulus or 0) % 2
+            if is_odd_run and len(lanes := self._lanes(atom.vars)) == 1:
+                return lanes[0]
+        return None
 
     def _index(self, index: Index) -> _Name:
         total, *rest = self._parts(index) + [_Name(str(index.constant))] * bool(index.constant or not index.terms)

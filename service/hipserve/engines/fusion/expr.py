@@ -15,8 +15,10 @@ from hipserve.engines.index import Index, Lookup, Var
 BOOL, INT32, INT64, FLOAT32, FLOAT64 = "int1", "int32", "int64", "float32", "float64"
 HALVES = ("float16", "bfloat16")
 # Three ops take (how, value, var): "reduce" over a variable, "accumulate" over a loop and "collapse" over lanes.
+# "mend" takes a tile of a "dot" besides. Its value is that tile, or what it accumulates if the tile has a NaN.
+PRODUCTS = ("dot", "mend")
 # These keep a value from one step of a loop to the next. Their third argument is the loop's variable.
-LOOPS = ("accumulate", "dot")
+LOOPS = ("accumulate", *PRODUCTS)
 
 
 @dataclass(frozen=True)
@@ -116,7 +118,7 @@ class Expr:
         return self if other is TRUE else self._with("and", other)
 
     def __or__(self, other: Value) -> Expr:
-        if self is FALSE:
+        if self is FALSE or other is TRUE:
             return like(other, self)
         return self if other is FALSE else self._with("or", other)
 
@@ -299,7 +301,7 @@ def rewrite(
             return arg.substitute(bindings, lambda old: lookup(new.get(old.value, old.value), old.size))
         return new.get(arg, arg) if isinstance(arg, Expr) else arg
 
-    for expr in walk(roots, lambda expr: bool(on_load) or not (expr.vars.isdisjoint(bindings) or expr.op == "dot")):
+    for expr in walk(roots, lambda expr: bool(on_load) or not (expr.vars.isdisjoint(bindings) or expr.op in PRODUCTS)):
         args = [replace(arg) for arg in expr.args]
         if expr.op == "load":
             new[expr] = on_load(expr, *args) if on_load else load(*args)

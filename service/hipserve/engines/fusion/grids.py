@@ -14,7 +14,7 @@ _WORTH_SPLITTING = 32768  # the work of one program, past which a second launch 
 _MOST_THREADS = 1024
 _MOST_STAGED = 8  # loads of one step. More keep memory busy by themselves, and may share lines of the L1 cache
 _SHORT_COLUMN = 128
-_MOST_TOTALS = 64  # of one thread
+_MOST_TOTALS, _MOST_LOADED = 64, 112  # of one thread
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -104,8 +104,9 @@ class Reduction:
 
         A crossed kernel also reduces over its rows, so each program takes many and holds them whole.
         """
-        # Each sum keeps a whole tile of running totals in registers.
-        per_thread = min(max(power_of_two(_MOST_TOTALS // max(sums, 1) + 1) // 2, 2), 16) * style.work
+        # Each sum keeps a whole tile of running totals in registers, and each load a tile of values.
+        room = min(max(_MOST_TOTALS // max(sums, 1), 2), _MOST_LOADED // max(len(streams), 1), 16)
+        per_thread = power_of_two(max(room, 1) + 1) // 2 * style.work
         if self.is_split:  # fewer where processors would be idle, or where each element needs an address of its own
             share = max(power_of_two(self.rows * self.columns / (1024 * self.target.processors)), 4)
             per_thread = min(per_thread, min(share, 16 if self.along or self.has_vectors else 8) * style.work)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from hipserve.engines.fusion import grids
+from hipserve.engines.fusion.blocks import in_block
 from hipserve.engines.fusion.expr import TRUE, Buffer, Expr, width
 from hipserve.engines.fusion.statement import Statement
 from hipserve.engines.fusion.style import Style
@@ -39,6 +40,7 @@ class Kernel:
         self.members: list[Member] = []
         self.shape: grids.Reduction | None = None
         self.outer = self.rows = self.columns = Var(1)
+        self.counts = TRUE  # false at the points of the domain that repeat others
         self._bound: Bindings = {}
         # A product cannot reduce these rows. The kernel that does has registers to spare for their columns too.
         self._read_again: set[Var] = set()
@@ -76,10 +78,11 @@ class Kernel:
         """Give an element-wise kernel the domain that suits its memory accesses."""
         if self.product or self.shape:
             return
-        for member in self.members:
-            if (unroll := member.statement.unroll) and max(unroll.values()) > 1:
-                return self._unroll(member, unroll)
-        if length := self._row_length():
+        windowed = [member for member in self.members if member.statement.unroll]
+        for member in windowed:
+            if max(member.statement.unroll.values()) > 1:
+                return self._unroll(member, member.statement.unroll)
+        if not windowed and (length := self._row_length()):
             flat, self.rows, self.columns = self.rows, Var(self.rows.size // length), Var(length)
             self._rebind({flat: self.rows.index * length + self.columns.index})
 
@@ -110,9 +113,8 @@ class Kernel:
             along = not kept or not 0 < order.stride(kept[-1]) < order.stride(over[-1])
             item = width(main.kind) if main else 4
             loaded = sum(width(each.kind) for each in root.store.loads if over[-1] in each.args[1].vars)
-            has_vectors = all(step == 1 or step * item % 16 == 0 for step in order.terms.values())
             sizes, may_split = (self.rows.size, self.columns.size), not self.style.frugal
-            self.shape = grids.Reduction(*sizes, along, item, loaded, has_vectors, may_split, self.target)
+            self.shape = grids.Reduction(*sizes, along, item, loaded, order.has_vectors(item), may_split, self.target)
         return {
             old: new
             for var, group in zip(self.domain, groups, strict=True)
@@ -179,14 +181,14 @@ class Kernel:
 
     def _unroll(self, member: Member, unroll: dict[Var, int]) -> None:
         order = sorted(member.statement.axes, key=member.statement.store.address.stride, reverse=True)
-        coarse = [Var(var.size // unroll.get(var, 1)) for var in order]
+        coarse = [Var(grids.ceil_div(var.size, unroll.get(var, 1))) for var in order]
         fine = [Var(unroll.get(var, 1)) for var in order]
         flat, self.outer, self.rows = self.rows, Var(volume(fine)), Var(volume(coarse))
         of_rows, of_outer = spread(self.rows.index, coarse), spread(self.outer.index, fine)
-        own = {
-            var: of_rows[big] * small.size + of_outer[small]
-            for var, big, small in zip(order, coarse, fine, strict=True)
-        }
+        own = {}
+        for var, big, small in zip(order, coarse, fine, strict=True):
+            own[var], counts = in_block(of_rows[big], of_outer[small], var.size)
+            self.counts &= counts
         self._rebind({flat: _invert(member.bindings, own)})
 
     def _row_length(self) -> int | None:

@@ -62,6 +62,7 @@ class Tiles:
 class Product:
     """Marks a sum whose value is a "factors" expression, to run on the matrix cores.
 
+    Its arguments are the two factors, the number of terms, and a mask of those that count.
     The left factor depends on `batch`, `rows` and the summed variables, the right one on `batch`, `columns` and those.
     Where the tiles are transposed, all of these have changed sides already.
     """

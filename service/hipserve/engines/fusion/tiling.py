@@ -9,6 +9,7 @@ from hipserve.engines.fusion import grids, reductions
 from hipserve.engines.fusion.expr import (
     FLOAT64,
     INT32,
+    PRODUCTS,
     TRUE,
     Buffer,
     Expr,
@@ -39,6 +40,7 @@ class Tiled:
     rounds: list[list[Store]]  # each is stored before the next is computed
     piece: Var  # the lanes of the columns in one round
     second_depth: Var  # the lanes of a product's depth in its right factor, where they run down and not across
+    retry: Var  # the terms of a product that is summed again
     follow_ups: list[Statement]  # they combine partial results
     overwrites: bool  # whether it stores elements that an earlier kernel stored, as no other kernel does
 
@@ -63,6 +65,7 @@ class _Tiler:
         self._grid = grid = self._choose_grid([store for _, store in placed])
         self._spans = dict(zip(kernel.domain, (grid.outer, grid.rows, grid.columns), strict=True))
         self._second_depth = Var(grid.depth.lane.size)
+        self._retry = Var(1)
         self._parts: dict[tuple[Var, ...], reductions.Parts] = {}
         stores = [
             each for member, store in placed for each in (self._split(member, store) if member.is_partial else [store])
@@ -74,7 +77,7 @@ class _Tiler:
         piece, rounds = self._in_pieces(self._to_tiles(stores))
         follow_ups = [statement for parts in self._parts.values() for statement in parts.follow_ups]
         early, overwrites = self._early_loads(rounds[0], piece), any(each.statement.after for each in kernel.members)
-        self.tiled = Tiled(grid, early, rounds, piece, self._second_depth, follow_ups, overwrites)
+        self.tiled = Tiled(grid, early, rounds, piece, self._second_depth, self._retry, follow_ups, overwrites)
 
     def _place(self, member: Member) -> Store:
         """In the kernel's variables, with what the kernel computes used directly and not read back."""
@@ -86,17 +89,14 @@ class _Tiler:
         store = statement.store.rewritten(member.bindings, forward)
         value = store.value
         if statement.product:
-            *factors, terms = value.args
-            pairs = zip(factors, self._depths, strict=True)
-            factors = [rewrite([factor], spread(depth.index, statement.over))[0] for factor, depth in pairs]
+            pairs = zip(value.args, self._depths * 2, strict=True)
+            args = [rewrite([arg], spread(depth.index, statement.over))[0] for arg, depth in pairs]
             covered = [var.index for var in self._kernel.domain]
-            value = make(
-                "reduce", value.kind, "dot", make("factors", value.kind, *factors, terms, *covered), *self._depths
-            )
+            value = make("reduce", value.kind, "dot", make("factors", value.kind, *args, *covered), *self._depths)
         elif statement.reduce:
             value = make("reduce", value.kind, statement.reduce, value, member.across[-1])
         self._values[store.target] = value
-        return replace(store, value=value)
+        return replace(store, value=value, mask=store.mask & self._kernel.counts)
 
     def _choose_grid(self, stores: list[Store]) -> Grid:
         kernel = self._kernel
@@ -171,14 +171,24 @@ class _Tiler:
         covered = grid.rows.lane.index + grid.columns.lane.index
         bound = grid.depth.step, grid.depth.lane, self._second_depth
         dot = make("dot", kind, left, right, *bound, trips, product.precision, covered).to(factors.kind)
+        if (is_term := factors.args[3]) is not TRUE:
+            dot = self._mended(dot, where(is_term, left.to(dot.kind) * right.to(dot.kind), 0))
         return make("piece", dot.kind, dot, grid.columns.lane, grid.columns.lane.index)
+
+    def _mended(self, dot: Expr, term: Expr) -> Expr:
+        """Zero times infinity may have put a NaN in the tile. Then it is summed again, from just its real terms."""
+        depth = self._grid.depth
+        self._retry = Var(depth.per_program)
+        lane = self._retry.index % depth.lane.size
+        (term,) = rewrite([term], spread(self._retry.index, [depth.step, depth.lane]) | {self._second_depth: lane})
+        return make("mend", dot.kind, "sum", term, self._retry, dot)
 
     def _early_loads(self, stores: list[Store], piece: Var) -> list[Expr]:
         """A short product would wait twice for memory: for its factors, and then for its epilogue's operands."""
         grid = self._grid
         if not self._kernel.product or grid.depth.step.size > _SHORT_PRODUCT:
             return []
-        found = walk((store.value for store in stores), lambda expr: expr.op != "dot")
+        found = walk((store.value for store in stores), lambda expr: expr.op not in PRODUCTS)
         tiles = [
             expr for expr in found if expr.op == "load" and {grid.rows.lane, piece} <= expr.vars and not expr.passes
         ]
@@ -190,9 +200,11 @@ class _Tiler:
         grid, whole = self._grid, self._grid.columns.lane
         held = grid.rows.lane.size * whole.size // (grid.warps * self._kernel.target.warp_size)
         work = sum(
-            expr.op != "const" for expr in walk((store.value for store in stores), lambda expr: expr.op != "dot")
+            expr.op != "const" for expr in walk((store.value for store in stores), lambda expr: expr.op not in PRODUCTS)
         )
-        fits = 128 if work <= 2 else 64 if work <= 16 else 32
+        # Elements that are stored singly each need an address.
+        has_vectors = all(each.address.has_vectors(width(each.target.kind)) for each in stores if whole in each.vars)
+        fits = 32 if work > 16 or not has_vectors else 64 if work > 2 else 128
         pieces = min(held // fits, whole.size // 32)
         sums_columns = any(self._kernel.columns in member.across for member in self._kernel.members)
         if not self._kernel.product or pieces <= 1 or sums_columns:

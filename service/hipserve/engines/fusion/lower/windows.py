@@ -4,11 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from hipserve.engines.fusion.blocks import block_size
 from hipserve.engines.fusion.expr import Expr, below, walk
 from hipserve.engines.fusion.program import MOST_UNROLLED_TAPS, Coordinates, Program
 from hipserve.engines.fusion.statement import Statement
 from hipserve.engines.index import Index, variables
 
+_FEWEST_THREADS = 1024  # for each processor
 _MOST_UNROLLED_OPS = 6000  # compile time grows with the square of a kernel's length
 
 
@@ -70,12 +72,11 @@ def share_loads(
     budget, wanted = program.style.unroll, overlapping
     if not statement.vectorized:  # neighbours are all the work that a thread has
         budget, wanted = budget * (2 if overlapping else 1), variables(at)
-    # Leave threads enough for the device.
-    budget = min(budget, statement.size // (1024 * program.target.processors))
+    budget = min(budget, statement.size // (_FEWEST_THREADS * program.target.processors))
     budget = max(min(budget, _MOST_UNROLLED_OPS // (len(walk([statement.store.value])) * work)), 1)
     candidates = sorted((var for var in wanted if var is not innermost), key=lambda var: var.size)
     statement.unroll = dict.fromkeys(statement.axes, 1)
     for position, var in enumerate(candidates):
         share = min(int(budget ** (1 / (len(candidates) - position)) * 1.2), budget)
-        statement.unroll[var] = max(factor for factor in range(1, share + 1) if var.size % factor == 0)
+        statement.unroll[var] = block_size(var.size, share)
         budget //= statement.unroll[var]
