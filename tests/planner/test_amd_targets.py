@@ -98,11 +98,23 @@ def test_a_bundle_of_small_groups_compiles(target, data_type):
     assert_compiles(graph, target)
 
 
-@pytest.mark.parametrize("target", [*AMD, "sm_90"])
-def test_runs_of_odd_length_are_loaded_singly(target):
-    """The kernel declares pairs of neighbours, to set the direction of its lanes. A pair may straddle two images."""
-    graph, dims = Graph(io_data_type="float16"), (64, 128, 7, 7)
-    graph.identity(graph.tensor("x", dims)).set_output().set_stride(channels_last(dims))
-    (source,) = [source for source in sources(graph.validate(), target) if "max_contiguous" in source.text]
-    loads = set(re.findall(r"ld\.global\S*|(?:global|buffer)_load_\w+", assembly(source, Target.named(target))))
-    assert loads and all(re.search(r"global\.b16|short|[ub]16", load) for load in loads)
+def odd_runs(g):
+    dims = (64, 128, 7, 7)
+    return g.identity(g.tensor("x", dims)).set_stride(channels_last(dims))
+
+
+def steps_of_two(g):
+    dy, w = g.tensor("dy", (32, 128, 16, 16)), g.tensor("w", (128, 128, 3, 3))
+    return g.conv_dgrad(dy, w, (32, 128, 32, 32), stride=2, padding=1)
+
+
+@pytest.mark.parametrize("target", [*AMD, "sm_80", "sm_90"])
+@pytest.mark.parametrize("node, access", [(odd_runs, "ld|load"), (steps_of_two, "st|store")])
+def test_pairs_that_only_steer_lanes_are_never_moved_as_one(node, access, target):
+    node(graph := Graph(io_data_type="float16")).set_output()
+    drafted = draft(graph.validate(), Target.named(target))
+    source = drafted.sources[drafted.plan.steps[-1].calls[-1].kernel]
+    assert "max_contiguous" in source.text
+    pattern = rf"\b(?:{access})\.global\S*|(?:global|buffer)_(?:{access})_\w+"
+    found = set(re.findall(pattern, assembly(source, Target.named(target))))
+    assert found and all(re.search(r"global\.b16|short|[ub]16", each) for each in found)

@@ -26,6 +26,7 @@ _FORMS = {op: f"{{}} {symbol} {{}}" for op, symbol in _OPERATORS.items()} | {
     "minimum": "parts.minimum({}, {})",
     "philox": "parts.philox({}, {}, {})",
 }
+_CLOSE = 8  # elements
 _ROWS_SHARING_L2 = 8  # row tiles of a product that run together, so that they read the same columns
 
 
@@ -206,22 +207,23 @@ class Emitter:
         missing = [self._let(("0", lane), "{} * 0", self._atom(lane)) for lane in self._lanes(covered - address.vars)]
         for part in self._parts(address) + missing + [_Name(str(address.constant))] * bool(address.constant):
             pointer = self._let((pointer, part), "{} + {}", pointer, part)
-        if len(self._lanes(covered)) == 2 and (lane := self._hidden_run(address)):
+        if lane := self._hidden_direction(address):
             runs = [1 + (axis == self._axis[lane]) for axis in range(2)]
-            pointer = self._let((pointer, lane), f"tl.max_contiguous({{}}, {runs})", pointer)
+            pointer = self._let((pointer, lane), f"tl.multiple_of(tl.max_contiguous({{}}, {runs}), [1, 1])", pointer)
         return pointer
 
-    def _hidden_run(self, address: Index) -> Var | None:
-        """The lanes along which the address counts up in runs of odd length, as over the pixels of a 7x7 image.
+    def _hidden_direction(self, address: Index) -> Var | None:
+        """The lanes along which a tile's addresses are close, if Triton sees no run to put a warp along.
 
-        Triton cannot see those, and may put a warp across them. Told of pairs, it puts the warp along them.
-        It never loads a pair as one, because half of these addresses are odd.
+        It misses runs of odd length, such as a 7x7 image, and steps of two. So it is told of pairs that are never
+        aligned, which it will not load as one.
         """
-        for atom, factor in address.terms.items():
-            is_odd_run = isinstance(atom, Digit) and factor == atom.divisor == 1 and (atom.modulus or 0) % 2
-            if is_odd_run and len(lanes := self._lanes(atom.vars)) == 1:
-                return lanes[0]
-        return None
+        lanes = self._lanes(address.vars)
+        units = [atom for atom, factor in address.terms.items() if factor == 1 and not atom.vars.isdisjoint(lanes)]
+        if len(lanes) < 2 or any(map(_has_even_runs, units)):
+            return None
+        nearest = min(lanes, key=address.stride)
+        return nearest if address.stride(nearest) <= _CLOSE else None
 
     def _index(self, index: Index) -> _Name:
         total, *rest = self._parts(index) + [_Name(str(index.constant))] * bool(index.constant or not index.terms)
@@ -282,6 +284,10 @@ class Emitter:
         self._count += 1
         self._scopes[level].lines.append(f"v{self._count} = {text}")
         return _Name(f"v{self._count}", level)
+
+
+def _has_even_runs(atom: Atom) -> bool:
+    return isinstance(atom, Var) or (isinstance(atom, Digit) and atom.divisor == 1 and atom.size % 2 == 0)
 
 
 def _literal(constant: Expr) -> str:
