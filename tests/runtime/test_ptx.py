@@ -7,7 +7,7 @@ import pytest
 from triton import knobs
 
 from hipserve.engines.toolchain import assembly, compile_kernel
-from hipserve.engines.toolchain.ptx import unpack_integers
+from hipserve.engines.toolchain.ptx import pair_float64_products, unpack_integers
 from hipserve.graph import Graph
 from hipserve.planner import Options, draft
 from hipserve.target import Target
@@ -58,3 +58,36 @@ def test_float32_factors_keep_their_bits_unless_asked(allow_tf32, factors):
     graph.matmul(graph.tensor("a", (4096, 256)), graph.tensor("b", (256, 4096))).set_output()
     (source,) = draft(graph.validate(), target, Options(knobs={"allow_tf32": allow_tf32})).sources.values()
     assert set(re.findall(r"mma\S*\.(f64\.f64|tf32\.tf32)", assembly(source, target))) == {factors}
+
+
+def test_hopper_multiplies_float64_sixteen_rows_at_a_time():
+    graph, target = Graph(), Target.named("sm_90")
+    graph.sdpa(*(graph.tensor(name, (2, 4, 512, 64)) for name in "qkv"))[0].set_output()
+    drafted = draft(graph.validate(), target)
+    text = assembly(drafted.sources[drafted.plan.steps[0].calls[0].kernel], target)
+    assert set(re.findall(r"mma\S*\.m(\d+)n8", text)) == {"16"}
+
+
+def eight_rows(total, left, right):
+    return f"mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {{ {total} }}, {{ {left} }}, {{ {right} }}, {{ {total} }};"
+
+
+@pytest.mark.parametrize(
+    "between, is_paired",
+    [
+        ("// a comment", True),
+        ("mov.b64 %c2, %zero;", True),
+        (eight_rows("%c4, %c5", "%a0", "%b1"), True),
+        ("mov.b64 %x, %c0;", False),
+        ("mov.b64 %a0, %x;", False),
+        ("mov.b64 %b0, %x;", False),
+        ("$L__BB0_1:", False),
+        (eight_rows("%c0, %c1", "%a0", "%b1"), False),
+        (eight_rows("%c4, %c5", "%c1", "%b1"), False),
+    ],
+)
+def test_products_are_paired_only_across_what_they_do_not_touch(between, is_paired):
+    ptx = "\n".join([eight_rows("%c0, %c1", "%a0", "%b0"), between, eight_rows("%c2, %c3", "%a1", "%b0"), "ret;", ""])
+    edited = pair_float64_products(ptx)
+    pair = "{ %c0, %c1, %c2, %c3 }, { %a0, %a1 }, { %b0 }, { %c0, %c1, %c2, %c3 };"
+    assert (pair in edited and between in edited) if is_paired else edited == ptx

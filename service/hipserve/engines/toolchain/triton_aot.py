@@ -12,7 +12,7 @@ from triton.language import constexpr
 
 from hipserve.engines.contract import Source
 from hipserve.engines.toolchain.code_object import describe
-from hipserve.engines.toolchain.ptx import unpack_integers, wait_for_predecessor
+from hipserve.engines.toolchain.ptx import pair_float64_products, unpack_integers, wait_for_predecessor
 from hipserve.errors import Internal, UnsupportedGraph
 from hipserve.target import Binary, Target
 from hipserve.triton_source import LANGUAGE_LOCK, define
@@ -85,6 +85,7 @@ def _run_stages(program: ASTSource, target: Target, settings: dict[str, Any]) ->
         product = stage(products[-1], metadata)
         if name == "ptx":
             product = unpack_integers(wait_for_predecessor(product) if target.overlaps_launches else product)
+            product = pair_float64_products(product) if target.name == "sm_90" else product
         products.append(product)
         if metadata.get("shared", 0) > target.shared_bytes:
             break
