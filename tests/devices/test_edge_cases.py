@@ -174,3 +174,23 @@ def test_products_that_would_fill_no_tile_are_plain_sums(run_gpu, a, b):
 
 def test_the_pieces_of_a_wide_concat_share_a_launch():
     assert [len(step.calls) for step in draft(built(wide_concat, 24), GFX942).plan.steps] == [1]
+
+
+MOVES = {
+    "identity": lambda g, x: g.identity(x),
+    "view": lambda g, x: g.view(x, (6, 36)),
+    "concat": lambda g, x: g.concat([x, x], 1),
+    "gather": lambda g, x: g.gather(x, g.scalar(0, "int32")),
+    "copied-image": lambda g, x: g.conv_fprop(x, g.view(x, (8, 3, 3, 3))).set_data_type("float32"),
+    "bundled-weights": lambda g, x: g.conv_fprop(x, g.view(x, (12, 2, 3, 3))).set_data_type("float32"),
+}
+
+
+@pytest.mark.parametrize("name", MOVES)
+def test_moving_an_infinite_fp8_does_not_clamp_it(run_gpu, name):
+    graph = Graph(io_data_type="fp8_e5m2", intermediate_data_type="fp8_e5m2")
+    MOVES[name](graph, graph.tensor("x", (1, 6, 6, 6))).set_name("y").set_output()
+    x = np.ones((1, 6, 6, 6), np.float32)
+    x[0, 0, 0, 0] = np.inf
+    y = run_gpu(graph.validate(), {"x": x.astype(graph.inputs[0].data_type.numpy)})["y"].astype(np.float32).ravel()
+    assert (y[0], np.isfinite(y[-1])) == (np.inf, True)

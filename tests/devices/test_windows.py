@@ -109,3 +109,28 @@ def test_wide_types_with_channels_that_are_not_whole_vectors(run_gpu, direction,
     tensors = [graph.tensor(dim=dims) for dims in operands]
     getattr(graph, f"conv_{direction}")(*tensors, padding=1).set_output()
     assert_right(run_gpu, graph, random_inputs(graph.validate()))
+
+
+def test_a_nan_in_another_group_costs_float32_no_precision(run_gpu):
+    graph = Graph()
+    graph.conv_fprop(graph.tensor("x", (1, 8, 6, 6)), graph.tensor("w", (8, 4, 1, 1))).set_name("y").set_output()
+    x = np.zeros((1, 8, 6, 6), np.float32)
+    x[0, :3, 0, 0], x[0, 7, 0, 1] = [1e8, 1, -1e8], np.nan
+    exact = run_gpu.device.target.has_float64_cores
+    assert run_gpu(graph.validate(), {"x": x, "w": np.ones((8, 4, 1, 1), np.float32)})["y"][0, 0, 0, 0] in {
+        1,
+        int(exact),
+    }
+
+
+@pytest.mark.parametrize("groups, narrow", [(2, "w"), (1, "x")], ids=["between-groups", "around-the-image"])
+def test_e8m0_has_no_zero_to_pad_with(run_gpu, groups, narrow):
+    graph, dims = Graph(io_data_type="bfloat16"), {"x": (1, 3 * groups, 6, 6), "w": (8, 3, 3, 3)}
+    x, w = (graph.tensor(name, dims[name], data_type="fp8_e8m0" if name == narrow else None) for name in "xw")
+    graph.conv_fprop(x, w, padding=1).set_name("y").set_output()
+    inputs = {name: np.zeros(dims[name], np.float32) + (name == narrow) for name in "xw"}
+    if narrow == "w":
+        inputs["x"][:, 3:] = 2.0**120  # only the second group sees it
+    else:
+        inputs["w"][:, :, 0, 0] = 2.0**120  # the first output has only padding under this tap
+    assert run_gpu(graph.validate(), inputs)["y"][0, 0, 0, 0] == 0

@@ -94,7 +94,7 @@ def test_a_bundle_of_small_groups_compiles(target, data_type):
     y = graph.conv_fprop(graph.tensor("x", dims, channels_last(dims)), graph.tensor("w", (128, 4, 3, 3)), padding=1)
     scale, bias = (graph.tensor(name, channels, data_type="float32") for name in ("scale", "bias"))
     graph.batchnorm(y, scale, bias)[0].set_output()
-    assert any("has_nan" in source.text for source in sources(graph.validate(), target))
+    assert any("sums_to_nan" in source.text for source in sources(graph.validate(), target))
     assert_compiles(graph, target)
 
 

@@ -25,8 +25,7 @@ def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def has_nan(tile: tl.tensor) -> tl.tensor:
-    """Also true for infinities of both signs."""
+def sums_to_nan(tile: tl.tensor) -> tl.tensor:
     total = tl.sum(tl.sum(tile, 1), 0)
     return total != total
 

@@ -160,7 +160,7 @@ class Index:
             elif isinstance(atom, Digit):
                 yield from atom.base.lookups()
 
-    def has_vectors(self, item: int) -> bool:
+    def moves_by_vectors(self, item: int) -> bool:
         """Whether, as an address of elements of `item` bytes, it moves by one or by multiples of 16 bytes."""
         return all(step == 1 or step * item % 16 == 0 for step in self.terms.values())
 

@@ -41,7 +41,7 @@ def forward(multiplier: Multiplier, node: ConvolutionFwd) -> None:
         at = [shape.filter, channel, *taps]
         dims = [index.high + 1 for index in at]
         weights = program.temporary(node.w.data_type, dims, channels_last(dims))
-        program.write(weights, at, program.read(node.w, shape.weight_at(channel, taps), is_real))
+        program.move(weights, at, node.w, shape.weight_at(channel, taps), is_real)
         # An added tap lies on a real pixel, and zero times an infinite one would not be zero.
         left, right = masked(left, below(taps[-1], shape.taps[-1])), program.read(weights, at)
     over = Axes([shape.group], [shape.sample, *windows], [shape.filter], [*taps, channel], shape.is_own(channel))
@@ -74,7 +74,7 @@ def _tap_by_tap(
     registers for vectors of channels, and takes just one column of the taps.
     """
     if program.operand(shape.x).strides[1] == 1:
-        own, others, most = taps[:1], taps[1:], 8
+        own, others, most = taps[:1], taps[1:], min(8, _MOST_BAND_TERMS // shape.taps[0])
     else:
         own, others, most = taps, [], min(4, _MOST_BAND_TERMS // math.prod(shape.taps)) if len(windows) > 1 else 1
     height = windows[0].high + 1

@@ -65,7 +65,7 @@ class Geometry:
         program, w = self.program, self.w
         if self._is_bundled:
             return self._bundled_weights()
-        dims, by_filter = (self.filters * self.node.groups, *w.dims[1:]), (0, *row_major(w.dims[1:]))
+        dims, by_filter = (self.filters * self._groups, *w.dims[1:]), (0, *row_major(w.dims[1:]))
         if self.is_direct and can_copy(program, w):  # lanes that run over the channels also run over the filters
             is_transposed = program.operand(self.node.outputs[0]).strides[1] == 1 < program.operand(w).strides[0]
             return program.copy(w, by_filter) if is_transposed else w
@@ -91,15 +91,15 @@ class Geometry:
             return 1
         most = max(_MOST_BUNDLED // width(self.kind) // max(self.channels, self.filters), 1)
         counts = [count for count in range(1, most + 1) if self.node.groups % count == 0]
-        # Only a weight gradient does not sum over the bundle, in steps of a power of two.
+        # Forward and the data gradient sum over the bundle's channels, which is quickest for a power of two.
         return max(count for count in counts if count.bit_count() == 1 or isinstance(self.node, ConvolutionWrw))
 
     def _bundled_weights(self) -> Operand:
         """With zeros for the channels of the bundle's other groups."""
         dims = (self.w.dims[0], self.channels, *self.taps)
         bundled, (channel, *taps) = self.program.temporary(self.w.data_type, dims, channels_last(dims)), axes(dims[1:])
-        value = self.program.read(self.w, [self.filter_at, self.within_group(channel), *taps], self.is_own(channel))
-        self.program.write(bundled, [self.filter_at, channel, *taps], value).is_pinned = True
+        at, own = ([self.filter_at, each, *taps] for each in (channel, self.within_group(channel)))
+        self.program.move(bundled, at, self.w, own, self.is_own(channel)).is_pinned = True
         return bundled
 
     def _under(self, windows: Coordinates, taps: Coordinates, padding: tuple[int, ...]) -> list[Index]:

@@ -2,7 +2,7 @@
 
 from hipserve.engines.fusion.grids import ceil_div
 from hipserve.engines.fusion.program import Program
-from hipserve.graph import Tensor
+from hipserve.graph import DataType, Tensor
 
 
 def vector(tensor: Tensor) -> int:
@@ -15,7 +15,9 @@ def whole_vectors(extent: int, tensor: Tensor) -> int:
 
 
 def can_copy(program: Program, tensor: Tensor) -> bool:
-    return not program.style.frugal and tensor.value is None and tensor.data_type.bits >= 8
+    """A copy may be padded with zeros, and E8M0 has none."""
+    is_plain = tensor.data_type.bits >= 8 and tensor.data_type is not DataType.FP8_E8M0
+    return is_plain and tensor.value is None and not program.style.frugal
 
 
 def has_vectors(program: Program, tensor: Tensor, axis: int) -> bool:

@@ -130,18 +130,18 @@ class Emitter:
 
     def _start(self, carried: Expr) -> str:
         if carried.op == "mend":
-            return f"tl.where({self._has_nan(carried.args[3])}, 0, {self._value(carried.args[3]).text})"
+            return f"tl.where({self._sums_to_nan(carried.args[3])}, 0, {self._value(carried.args[3]).text})"
         start = identity("sum" if carried.op == "dot" else carried.args[0], carried.kind)
         return f"tl.full({self._shape(carried.vars)}, {_literal(start)}, tl.{carried.kind})"
 
     def _trips(self, product: Expr) -> str | int:
         most = product.args[2].size
         if product.op == "mend":
-            return f"tl.where({self._has_nan(product.args[3])}, {most}, 0)"
+            return f"tl.where({self._sums_to_nan(product.args[3])}, {most}, 0)"
         return most if product.args[5].op == "const" else self._value(product.args[5]).text
 
-    def _has_nan(self, tile: Expr) -> str:
-        return self._let(("has_nan", tile), "parts.has_nan({})", self._value(tile)).text
+    def _sums_to_nan(self, tile: Expr) -> str:
+        return self._let(("sums_to_nan", tile), "parts.sums_to_nan({})", self._value(tile)).text
 
     def _store(self, stores: Sequence[Store], terms: Sequence[Expr]) -> None:
         """All values and loads first, so that an output may be the memory of an input.

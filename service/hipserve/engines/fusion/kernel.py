@@ -114,7 +114,9 @@ class Kernel:
             item = width(main.kind) if main else 4
             loaded = sum(width(each.kind) for each in root.store.loads if over[-1] in each.args[1].vars)
             sizes, may_split = (self.rows.size, self.columns.size), not self.style.frugal
-            self.shape = grids.Reduction(*sizes, along, item, loaded, order.has_vectors(item), may_split, self.target)
+            self.shape = grids.Reduction(
+                *sizes, along, item, loaded, order.moves_by_vectors(item), may_split, self.target
+            )
         return {
             old: new
             for var, group in zip(self.domain, groups, strict=True)

@@ -6,6 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import replace
 
 from hipserve.engines.contract import Check, Operand, Slot
 from hipserve.engines.fusion import formats, packing
@@ -106,6 +107,15 @@ class Program:
         self.statements.append(statement)
         return statement
 
+    def move(
+        self, to: Tensor | Operand, at: Coordinates, source: Tensor, own: Coordinates, mask: Expr = TRUE
+    ) -> Statement:
+        """Writes what it reads. Within one type that is no conversion, which would clamp an infinite FP8."""
+        if source.value is not None or not to.data_type is source.data_type is DataType.FP8_E5M2:
+            return self.write(to, at, self.read(source, own, mask))
+        written, read = (replace(self.operand(each), data_type=DataType.UINT8) for each in (to, source))
+        return self.write(written, at, self.read(read, own, mask))
+
     def write_along(self, tensor: Tensor | None, at: Coordinates, value: Expr) -> None:
         if tensor:
             self.write(tensor, fitted(at, tensor.dims), value)
@@ -173,7 +183,7 @@ class Program:
         copy = self.temporary(source.data_type, dims or source.dims, like)
         at = axes(copy.dims)
         own = [index - offset for index, offset in zip(at, start or [0] * len(at), strict=True)]
-        self.write(copy, at, self.read(source, own, inside(own, source.dims))).is_pinned = True
+        self.move(copy, at, source, own, inside(own, source.dims)).is_pinned = True
         return copy
 
 

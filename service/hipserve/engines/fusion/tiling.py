@@ -89,7 +89,8 @@ class _Tiler:
         store = statement.store.rewritten(member.bindings, forward)
         value = store.value
         if statement.product:
-            pairs = zip(value.args, self._depths * 2, strict=True)
+            across, down = self._depths
+            pairs = zip(value.args, (across, down, across, across), strict=True)
             args = [rewrite([arg], spread(depth.index, statement.over))[0] for arg, depth in pairs]
             covered = [var.index for var in self._kernel.domain]
             value = make("reduce", value.kind, "dot", make("factors", value.kind, *args, *covered), *self._depths)
@@ -170,10 +171,10 @@ class _Tiler:
             left, right, kind = left.to(FLOAT64), right.to(FLOAT64), FLOAT64
         covered = grid.rows.lane.index + grid.columns.lane.index
         bound = grid.depth.step, grid.depth.lane, self._second_depth
-        dot = make("dot", kind, left, right, *bound, trips, product.precision, covered).to(factors.kind)
+        dot = make("dot", kind, left, right, *bound, trips, product.precision, covered)
         if (is_term := factors.args[3]) is not TRUE:
-            dot = self._mended(dot, where(is_term, left.to(dot.kind) * right.to(dot.kind), 0))
-        return make("piece", dot.kind, dot, grid.columns.lane, grid.columns.lane.index)
+            dot = self._mended(dot, where(is_term, left.to(kind) * right.to(kind), 0))
+        return make("piece", factors.kind, dot.to(factors.kind), grid.columns.lane, grid.columns.lane.index)
 
     def _mended(self, dot: Expr, term: Expr) -> Expr:
         """Zero times infinity may have put a NaN in the tile. Then it is summed again, from just its real terms."""
@@ -203,7 +204,9 @@ class _Tiler:
             expr.op != "const" for expr in walk((store.value for store in stores), lambda expr: expr.op not in PRODUCTS)
         )
         # Elements that are stored singly each need an address.
-        has_vectors = all(each.address.has_vectors(width(each.target.kind)) for each in stores if whole in each.vars)
+        has_vectors = all(
+            each.address.moves_by_vectors(width(each.target.kind)) for each in stores if whole in each.vars
+        )
         fits = 32 if work > 16 or not has_vectors else 64 if work > 2 else 128
         pieces = min(held // fits, whole.size // 32)
         sums_columns = any(self._kernel.columns in member.across for member in self._kernel.members)

@@ -37,9 +37,10 @@ def _tensor(data: np.ndarray, dtype: Any) -> Any:
 def _range(*bounds: Any, step: Any = None, **_hints: Any) -> Iterator[Any]:
     """The counter of a loop is a tensor, as wide as its widest bound."""
     bounds = bounds if step is None else (*(0, *bounds)[-2:], step)
-    wide = any(interpreter.interpreter_semantic.to_tensor(bound).dtype.int_bitwidth == 64 for bound in bounds)
+    tensors = [interpreter.interpreter_semantic.to_tensor(bound) for bound in bounds]
+    wide = any(bound.dtype.int_bitwidth == 64 for bound in tensors)
     stored, dtype = (np.int64, tl.int64) if wide else (np.int32, tl.int32)
-    return (_tensor(np.array(index, stored), dtype) for index in range(*bounds))
+    return (_tensor(np.array(index, stored), dtype) for index in range(*(each.handle.data.item() for each in tensors)))
 
 
 def _extreme(name: str, *values: Any, **options: Any) -> Any:

@@ -13,20 +13,21 @@ _MOST_SELECTED = 4
 
 def view(program: Program, node: View) -> None:
     at = axes(node.y.dims)
-    program.write(node.y, at, program.read(node.x, viewed(node, at)))
+    program.move(node.y, at, node.x, viewed(node, at))
 
 
 def concat(program: Program, node: Concat) -> None:
-    """A few pieces make one formula, which fuses like any other. Many are copied one by one."""
+    """A few pieces make one formula, which fuses like any other. Many, or any that it would clamp, are moved singly."""
     starts = [0, *itertools.accumulate(x.dims[node.axis] for x in node.xs)]
 
     def moved(at: Coordinates, by: int) -> list[Index]:
         return [index + by * (axis == node.axis) for axis, index in enumerate(at)]
 
-    if len(node.xs) > _MOST_SELECTED or any(x.value is not None or x.data_type != node.y.data_type for x in node.xs):
+    are_alike = all(x.value is None and x.data_type is node.y.data_type for x in node.xs)
+    if len(node.xs) > _MOST_SELECTED or not are_alike or node.y.data_type is DataType.FP8_E5M2:
         for x, start in zip(node.xs, starts, strict=False):
             at = axes(x.dims)
-            program.write(node.y, moved(at, start), program.read(x, at))
+            program.move(node.y, moved(at, start), x, at)
         return
     at, value = axes(node.y.dims), None
     for x, start in zip(node.xs, starts, strict=False):

@@ -31,7 +31,7 @@ def _row(program: Program, tensor: Tensor, at: Coordinates, extent: int) -> Expr
 def gather(program: Program, node: Gather) -> None:
     at, extent, end = axes(node.y.dims), node.x.dims[node.axis], node.axis + len(node.index.dims)
     row = lookup(_row(program, node.index, at[node.axis : end], extent), extent)
-    program.write(node.y, at, program.read(node.x, [*at[: node.axis], row, *at[end:]]))
+    program.move(node.y, at, node.x, [*at[: node.axis], row, *at[end:]])
 
 
 def scatter_add(program: Program, node: ScatterAdd) -> None:

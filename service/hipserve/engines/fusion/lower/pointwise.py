@@ -155,7 +155,8 @@ def pointwise(program: Program, node: Pointwise) -> None:
     if mode is Mode.GEN_INDEX:
         value = number(at[node.axis or 0])
     elif mode is Mode.IDENTITY:
-        (value,) = operands
+        program.move(node.out_0, at, node.in_0, at)
+        return
     elif mode is Mode.BINARY_SELECT:
         kind = real_kind(node) if operands[0].is_float or operands[1].is_float else INT64
         value = where(truth(operands[2]), operands[0].to(kind), operands[1])
