@@ -86,7 +86,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     standard = ["memory", "contraction", "attention", "example"]
     parser.add_argument(
-        "cases", nargs="*", default=standard, help="families (these, layers and width) or name patterns"
+        "cases", nargs="*", default=standard, help="families (these, layers, width and unseen) or name patterns"
     )
     parser.add_argument("--peers", nargs="*", default=["eager", "compiled"])
     parser.add_argument("--untuned", action="store_true")

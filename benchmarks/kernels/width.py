@@ -1,6 +1,7 @@
 """Every node family on seeded shapes that no other benchmark holds, in both layouts and three types."""
 
 import functools
+import itertools
 import math
 import random
 
@@ -226,8 +227,8 @@ def name(family, turn):
     return f"width-{family.__name__.replace('_', '-')}-{turn}-{SIZES[turn % 5]}-{TYPES[turn % 3]}"
 
 
-def register(family, turn):
-    @case("width", name(family, turn))
+def register(survey, family, turn):
+    @case(survey, name(family, turn))
     def _(c):
         c.graph = Graph(io_data_type=TYPES[turn % 3])
         family(c, Shapes(name(family, turn), SIZES[turn % 5], last=bool(turn % 2)))
@@ -253,6 +254,7 @@ FAMILIES = (
     attention_backward,
     indexing,
 )
-for family in FAMILIES:
-    for turn in range(15):
-        register(family, turn)
+SURVEYS = {"width": range(15), "unseen": range(300, 315)}  # move `unseen` on once a rule is chosen for one of its cases
+for survey, turns in SURVEYS.items():
+    for family, turn in itertools.product(FAMILIES, turns):
+        register(survey, family, turn)

@@ -6,7 +6,7 @@ from benchmarks.kernels import timing, width  # noqa: F401  (it registers its ca
 from benchmarks.kernels.case import FAMILIES, build
 
 
-@pytest.mark.parametrize("name", [name for name in FAMILIES if "-tiny-" in name])
+@pytest.mark.parametrize("name", [name for name in FAMILIES if "-tiny-" in name and FAMILIES[name] == "width"])
 def test_a_tiny_case_agrees_with_its_peer_in_float64(run_gpu, name):
     case = build(name)
     inputs = timing.random_inputs(case, "cpu")
