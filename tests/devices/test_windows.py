@@ -6,6 +6,7 @@ import pytest
 from hipserve.engines.contraction import convolution
 from hipserve.engines.fusion import grids
 from hipserve.engines.fusion.lower import windows
+from hipserve.engines.layout import channels_last
 from hipserve.graph import Graph
 from hipserve.verify import random_inputs
 from tests.cases.case import Case
@@ -134,3 +135,13 @@ def test_e8m0_has_no_zero_to_pad_with(run_gpu, groups, narrow):
     else:
         inputs["w"][:, :, 0, 0] = 2.0**120  # the first output has only padding under this tap
     assert run_gpu(graph.validate(), inputs)["y"][0, 0, 0, 0] == 0
+
+
+@pytest.mark.parametrize("data_type", ["int8", "float16", "float32"])
+@pytest.mark.parametrize("dims", [(6, 128, 7, 7), (64, 64, 3, 3), (5, 24, 3, 9)])
+def test_a_transpose_of_odd_images_moves_every_element(run_gpu, dims, data_type):
+    """Two neighbours in a tile may lie in different images, so no kernel may declare them contiguous."""
+    graph = Graph(io_data_type=data_type)
+    graph.identity(graph.tensor("x", dims)).set_output().set_name("y").set_stride(channels_last(dims))
+    x = np.arange(np.prod(dims)).reshape(dims) % 127
+    assert (run_gpu(graph, {"x": x})["y"] == x).all()

@@ -100,8 +100,16 @@ tl.store(y + square, tl.dot(tl.load(x + square), ones, input_precision="{precisi
         ("tl.load(x)", {"offset": 4}, r"\*fp32:16"),
         ("tl.load(x)", {"grid": (1, 65536, 1)}, "grid"),
         ("tl.multiple_of(tl.program_id(0) + 8, 16)", {}, "8 is declared a multiple of 16"),
+        ("tl.max_contiguous(x + i % 49, 2)", {}, "axis 0 is declared contiguous in runs of 2"),
+        ("tl.max_contiguous(square, [2, 1])", {}, "axis 0 is declared contiguous in runs of 2"),
     ],
 )
 def test_what_a_gpu_forbids_is_a_fault(body, options, message):
     with pytest.raises(DeviceFault, match=message):
         launch("interpreter", body, SQUARE, **options)
+
+
+@pytest.mark.interpreter
+def test_a_true_promise_of_contiguity_is_accepted():
+    body = "tl.store(tl.max_contiguous(y + i, 512), tl.load(x + tl.max_contiguous(i % 8, 8)))"
+    assert launch("interpreter", body, SQUARE).tolist() == np.tile(SQUARE.ravel()[:8], 32).tolist()

@@ -31,6 +31,17 @@ def sums_to_nan(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def load_down(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """With each warp laid down a column of the tile."""
+    return tl.load(pointers.T, tl.broadcast_to(mask, pointers.shape).T, 0).T
+
+
+@triton.jit
+def store_down(pointers: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(pointers.T, tl.broadcast_to(value, pointers.shape).T, tl.broadcast_to(mask, pointers.shape).T)
+
+
+@triton.jit
 def philox(seed: tl.tensor, position: tl.tensor, stream: tl.tensor) -> tl.tensor:
     """Uniform in [0, 1), with 24 random bits."""
     low, high = position.to(tl.uint32), (position >> 32).to(tl.uint32)

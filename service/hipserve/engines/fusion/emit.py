@@ -151,8 +151,9 @@ class Emitter:
         texts = []
         for store in stores:
             pointer, value = self._pointer(store.target, store.address, store.vars), self._value(store.value)
-            mask = "" if store.mask is TRUE else f", {self._value(store.mask).text}"
-            texts.append((store.value.weight, f"tl.store({pointer.text}, {value.text}{mask})"))
+            call = "parts.store_down" if self._runs_down(store.address) else "tl.store"
+            mask = "" if store.mask is TRUE and call == "tl.store" else f", {self._value(store.mask).text}"
+            texts.append((store.value.weight, f"{call}({pointer.text}, {value.text}{mask})"))
         lines = [text for _, text in sorted(texts, key=lambda each: -each[0])]
         for expr in walk(terms, lambda expr: not self._known(expr)):
             if expr.op == "load":
@@ -172,6 +173,8 @@ class Emitter:
         if expr.op == "load":
             buffer, address, mask = expr.args
             pointer = self._pointer(buffer, address, expr.vars)
+            if self._runs_down(address):
+                return self._let(expr, "parts.load_down({}, {})", pointer, self._value(mask))
             if mask is TRUE:
                 return self._let(expr, "tl.load({})", pointer)
             return self._let(expr, "tl.load({}, {}, 0)", pointer, self._value(mask))
@@ -207,23 +210,19 @@ class Emitter:
         missing = [self._let(("0", lane), "{} * 0", self._atom(lane)) for lane in self._lanes(covered - address.vars)]
         for part in self._parts(address) + missing + [_Name(str(address.constant))] * bool(address.constant):
             pointer = self._let((pointer, part), "{} + {}", pointer, part)
-        if lane := self._hidden_direction(address):
-            runs = [1 + (axis == self._axis[lane]) for axis in range(2)]
-            pointer = self._let((pointer, lane), f"tl.multiple_of(tl.max_contiguous({{}}, {runs}), [1, 1])", pointer)
         return pointer
 
-    def _hidden_direction(self, address: Index) -> Var | None:
-        """The lanes along which a tile's addresses are close, if Triton sees no run to put a warp along.
+    def _runs_down(self, address: Index) -> bool:
+        """Whether a tile's addresses are close down its columns, in a way that Triton cannot see.
 
-        It misses runs of odd length, such as a 7x7 image, and steps of two. So it is told of pairs that are never
-        aligned, which it will not load as one.
+        It misses runs of odd length, such as a 7x7 image, and steps of two, and then lays a warp along the last axis.
         """
         lanes = self._lanes(address.vars)
         units = [atom for atom, factor in address.terms.items() if factor == 1 and not atom.vars.isdisjoint(lanes)]
         if len(lanes) < 2 or any(map(_has_even_runs, units)):
-            return None
+            return False
         nearest = min(lanes, key=address.stride)
-        return nearest if address.stride(nearest) <= _CLOSE else None
+        return self._axis[nearest] == 0 and address.stride(nearest) <= _CLOSE
 
     def _index(self, index: Index) -> _Name:
         total, *rest = self._parts(index) + [_Name(str(index.constant))] * bool(index.constant or not index.terms)

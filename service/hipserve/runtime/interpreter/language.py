@@ -77,6 +77,16 @@ def _multiple_of(input: Any, values: Any, **_: Any) -> Any:
     return input
 
 
+def _max_contiguous(input: Any, values: Any, **_: Any) -> Any:
+    """The compiler trusts this one too: it works out a run's addresses from its first."""
+    step = input.dtype.element_ty.itemsize if input.dtype.is_ptr() else 1
+    for axis, run in enumerate(np.atleast_1d(values)):
+        along = np.moveaxis(input.handle.data, axis, -1)
+        if (np.diff(along.reshape(-1, min(int(run), along.shape[-1]))) != step).any():
+            raise DeviceFault(f"axis {axis} is declared contiguous in runs of {int(run)}, and is not")
+    return input
+
+
 def _logical(name: str, left: Any, right: Callable[[], Any]) -> Any:
     if isinstance(left, tl.tensor):
         return getattr(left, f"logical_{name}")(right())
@@ -124,8 +134,8 @@ def _replacements() -> dict[tuple[Any, str], Any]:
     scope = interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     replacements = {(owner, name): vars(owner)[name] for owner, name, _ in scope._changes}
     scope.restore()
-    for module in (tl, tl.core):
-        replacements |= {(module, "range"): _range, (module, "reduce"): _reduce, (module, "multiple_of"): _multiple_of}
+    ours = {"range": _range, "reduce": _reduce, "multiple_of": _multiple_of, "max_contiguous": _max_contiguous}
+    replacements |= {(module, name): function for module in (tl, tl.core) for name, function in ours.items()}
     return replacements | {
         (tl.tensor, "reduce"): _reduce,
         (JITFunction, "__call__"): _call,
