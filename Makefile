@@ -5,6 +5,8 @@ TOOLS := $(CURDIR)/.tools
 EXTRAS := $(if $(wildcard /dev/kfd),[rocm],$(if $(wildcard /dev/nvidiactl),[cuda]))
 PYTEST := PATH="$(CURDIR)/$(BIN):$$PATH:$(TOOLS)/bin" HIPSERVE_TEST_ROCM="$${HIPSERVE_TEST_ROCM:-$(TOOLS)}" \
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest
+# Its own requirements would hold ml_dtypes back from the release that users get.
+TRITONCLIENT := $(BIN)/pip install --quiet --no-deps tritonclient
 
 .PHONY: demo test test-exhaustive fuzz first-hour lint generate lock
 
@@ -37,6 +39,7 @@ generate: .venv/develops .venv/has-tools
 
 lock: | $(BIN)/pip
 	$(BIN)/pip install --quiet --upgrade --upgrade-strategy eager --editable '.[dev]'
+	$(TRITONCLIENT) --upgrade
 	sed -i '/^#/!d' tests/constraints.txt
 	$(BIN)/pip freeze --exclude-editable | grep -viE '^(torch|triton)==|^(cuda|nvidia)' >> tests/constraints.txt
 
@@ -49,6 +52,7 @@ $(BIN)/pip:
 
 .venv/develops: pyproject.toml tests/constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[dev]' --constraint tests/constraints.txt
+	$(TRITONCLIENT) --constraint tests/constraints.txt
 	touch $@
 
 # Programs that some tests run. Without micromamba those tests say so and skip, except in CI.

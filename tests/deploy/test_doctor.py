@@ -124,7 +124,7 @@ def test_what_does_not_stop_the_service_is_a_warning(node):
     node.cache.mkdir(0o500)
     findings = node.doctor(status=0)
     assert_has(findings["hip library"], "warning", "HIP 6.3", "HIP 7.15", "ROCm 10.0")
-    assert_has(findings["triton"], "warning", "3.2.0", "3.6 to 3.9")
+    assert_has(findings["triton"], "warning", "3.2.0", "written for 3.9")
     assert_has(findings["cuda driver"], "warning", "leaves out", "'.[cuda]'")
     assert_has(findings["cache"], "warning", "cannot be written", "--cache-dir")
     assert_has(findings["plugin stale"], "warning", "absent")

@@ -42,7 +42,7 @@ def test_a_fresh_environment_runs_a_graph_and_compiles_one(origin, tmp_path):
 
 @pytest.fixture(scope="module")
 def buildah(tmp_path_factory):
-    """The command, with a store of its own in which the image `base` is a Debian 12 that debootstrap made."""
+    """The command, with a store of its own that has a Debian 12 as `base`, and the same with this Python as `plain`."""
     folder = tmp_path_factory.mktemp("images")
     command = [tool("buildah"), "--storage-driver=vfs", f"--root={folder}/store", f"--runroot={folder}/run"]
     require(call("id", "-u").stdout == "0\n", "root, for debootstrap")
@@ -50,13 +50,18 @@ def buildah(tmp_path_factory):
     shutil.copy(ssl.get_default_verify_paths().cafile, folder / "base/root/etc/host.pem")  # trust what this host does
     (folder / "base/Dockerfile").write_text("FROM scratch\nCOPY root /\nENV PIP_CERT=/etc/host.pem\n")
     call(*command, "build", "--isolation=chroot", "--tag=base", folder / "base", **LONG)
+    unwanted = shutil.ignore_patterns("site-packages", "test", "__pycache__")
+    shutil.copytree(sys.base_prefix, folder / "plain/local", symlinks=True, ignore=unwanted)
+    packages = "apt-get update && apt-get install --yes ca-certificates libffi8 libsqlite3-0"
+    (folder / "plain/Dockerfile").write_text(f"FROM base\nCOPY local /usr/local\nRUN {packages} && ldconfig\n")
+    call(*command, "build", "--isolation=chroot", "--tag=plain", folder / "plain", **LONG)
     yield command
     shutil.rmtree(folder)
 
 
 @pytest.mark.parametrize("flavor, target", [("cpu", "cpu"), ("rocm", "gfx942"), ("cuda", "sm_90")])
 def test_an_image_on_a_local_base_serves_and_compiles(buildah, flavor, target):
-    settings = [f"--build-arg={each}" for each in (f"FLAVOR={flavor}", "ROCM_BASE=base", "PLAIN_BASE=base")]
+    settings = [f"--build-arg={each}" for each in (f"FLAVOR={flavor}", "ROCM_BASE=base", "PYTHON_BASE=plain")]
     options = "--isolation=chroot", "--pull-never", "--format=docker", f"--file={ROOT}/docker/Dockerfile"
     call(*buildah, "build", *options, *settings, f"--tag={flavor}", ROOT, **LONG)
     config = json.loads(call(*buildah, "inspect", "--type=image", flavor).stdout)["Docker"]["config"]

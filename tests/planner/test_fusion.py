@@ -251,7 +251,7 @@ def test_a_long_product_leaves_a_residual_to_the_norm_that_reads_it_anyway(g, pl
 
 
 def test_a_value_is_stored_after_those_made_from_it(g):
-    """Otherwise Triton 3.6 fails on AdamW's update of a batchnorm."""
+    """Otherwise Triton can fail to compile AdamW's update of a batchnorm."""
     first = g.exp(g.tensor("x", (64, 64))).set_output()
     g.sqrt(first).set_output()
     (source,) = draft(g.validate(), Target.named("sm_90")).sources.values()

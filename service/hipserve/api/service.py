@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Mapping
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import Any
 
 from hipserve.api.access import Access
 from hipserve.api.buffers import Buffer, Buffers
@@ -21,8 +21,6 @@ from hipserve.protocol import Bound
 from hipserve.runtime import find_devices
 from hipserve.settings import Settings, StartError, named
 from hipserve.worker.supervisor import Supervisor
-
-Result = TypeVar("Result")
 
 EXPIRY_SECONDS = 0.25
 BINDING_FORM = '{"w": {"buffer": ID, "offset": 0}, ...}'
@@ -103,7 +101,7 @@ class Service:
             placements[position] = place(model.ports[position], buffer, bound.offset, model.device.name)
         return Binding(model, placements, self.bindings[owner])
 
-    async def convert(self, text_bytes: int, function: Callable[..., Result], *args: Any) -> Result:
+    async def convert[Result](self, text_bytes: int, function: Callable[..., Result], *args: Any) -> Result:
         """Decode or encode that much JSON: here if it is quick, else away from the event loop."""
         return function(*args) if text_bytes <= QUICK_JSON_BYTES else await self.builder.planners.run(function, *args)
 

@@ -5,9 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from itertools import takewhile
-from typing import Any, TypeVar
-
-Result = TypeVar("Result")
+from typing import Any
 
 DEPTH = 4
 
@@ -20,7 +18,7 @@ class Pipeline:
         self._lock = threading.Lock()
         self._pending: OrderedDict[Future[Any], bool] = OrderedDict()  # whether each writes
 
-    def submit(self, request: Callable[[], Result], writes: bool) -> Future[Result]:
+    def submit[Result](self, request: Callable[[], Result], writes: bool) -> Future[Result]:
         def run() -> Result:
             # Requests start in order, so fewer than DEPTH earlier ones are pending by now, however long the queue.
             with self._lock:

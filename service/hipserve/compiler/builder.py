@@ -7,7 +7,7 @@ import os
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from dataclasses import fields
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from hipserve.compiler import tasks
 from hipserve.compiler.artifact import Artifact, Record
@@ -24,13 +24,12 @@ from hipserve.protocol import CacheLevel
 from hipserve.settings import Settings, default_cache_dir, named
 from hipserve.target import Binary, Target
 
-Result = TypeVar("Result")
 Tuner = Callable[[Trial, dict[str, Binary]], Awaitable[int]]
 
 REMEMBERED_GRAPHS = 4096
 
 
-class Flights(Generic[Result]):
+class Flights[Result]:
     """Work that is done once however many ask for it at a time, and goes on if they leave."""
 
     def __init__(self, limit: int | None = None) -> None:

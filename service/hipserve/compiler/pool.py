@@ -6,15 +6,12 @@ import logging
 import pickle
 import resource
 from collections.abc import Callable
-from typing import Any, NoReturn, ParamSpec, TypeVar
+from typing import Any, NoReturn
 
 from hipserve.errors import HipserveError, Internal, TooLarge
 from hipserve.logs import log
 from hipserve.settings import Settings, named
 from hipserve.worker.channel import Child, Link, adopt
-
-Parameters = ParamSpec("Parameters")
-Result = TypeVar("Result")
 
 IDLE_SECONDS = 60
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}  # each thread's stack counts against the limit
@@ -51,7 +48,7 @@ class Pool:
         self._helpers: set[Helper] = set()
         self._idle: list[Helper] = []
 
-    async def run(
+    async def run[**Parameters, Result](
         self, function: Callable[Parameters, Result], *args: Parameters.args, **kwargs: Parameters.kwargs
     ) -> Result:
         task, limit = function.__name__, self.settings.compile_timeout

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -11,8 +11,6 @@ from hipserve.graph.data_type import DataType
 from hipserve.graph.node import Field, Node, Output
 from hipserve.graph.tensor import UNKNOWN, Tensor, as_name
 from hipserve.graph.validation import Structure
-
-N = TypeVar("N", bound=Node)
 
 Operand = Tensor | float  # a number becomes a baked scalar
 
@@ -93,7 +91,7 @@ class Builder:
         """A tensor for a node to write, with whatever is not given left to that node."""
         return self.tensor(dim=dim, data_type=data_type, is_virtual=True)
 
-    def add_node(self, kind: type[N], *, name: str = "", compute_data_type: Any = None, **fields: Any) -> N:
+    def add_node[N: Node](self, kind: type[N], *, name: str = "", compute_data_type: Any = None, **fields: Any) -> N:
         """Add a node by the fields of its declaration.
 
         Outputs that it always has are made here; pass True for an optional one. A number given for an input becomes a

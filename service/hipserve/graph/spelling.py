@@ -3,11 +3,8 @@
 import json
 from enum import IntEnum
 from functools import cache
-from typing import TypeVar
 
 from hipserve.errors import InvalidGraph
-
-E = TypeVar("E", bound=IntEnum)
 
 # The spellings of NumPy, PyTorch, the inference protocol and hipDNN's reference data.
 _ALIASES = {
@@ -34,7 +31,7 @@ def _members(enum: type[IntEnum]) -> dict[object, IntEnum]:
     return {key: item for item in enum for key in (item.value, item.name.lower(), *_ALIASES.get(item.name, ()))}
 
 
-def member(enum: type[E], spelling: object) -> E:
+def member[E: IntEnum](enum: type[E], spelling: object) -> E:
     """Look a member up by its number or by its name in any letter case."""
     if isinstance(spelling, enum):
         return spelling

@@ -20,7 +20,7 @@ from hipserve.runtime.discovery import (
 )
 from hipserve.settings import GIB, StartError
 
-TRITON_VERSIONS = (3, 6), (3, 10)  # the first that works, and the first that may not
+TRITON_VERSION = "3.9"
 HIP_COMPILERS = {
     "hip": ("rocm.bindings.hiprtc", "hiprtc", LIBRARY_FIXES["hip"]),
     "cuda": ("cuda.bindings.nvrtc", "nvrtc", install_extra("cuda")),
@@ -108,10 +108,8 @@ def _triton(runtime: str) -> str:
         version = metadata.version("triton")
     except metadata.PackageNotFoundError:
         raise DeviceUnavailable(f"Triton, which compiles the kernels, is missing; {install_extra(runtime)}") from None
-    first, beyond = TRITON_VERSIONS
-    if not first <= tuple(map(int, version.split(".")[:2])) < beyond:
-        wanted = f"{first[0]}.{first[1]} to {beyond[0]}.{beyond[1] - 1}"
-        raise Doubt(f"Triton is {version}, but the kernels are written for {wanted}; {install_extra(runtime)}")
+    if not version.startswith(f"{TRITON_VERSION}."):
+        raise Doubt(f"Triton is {version}, but the kernels are written for {TRITON_VERSION}; {install_extra(runtime)}")
     return version
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,10 +15,8 @@ from hipserve.torch.values import Input, Value, cast, replacing
 NEXT = "next "
 MOST_PROGRAMS = 64
 
-Built = TypeVar("Built")
 
-
-def remember(table: dict[Hashable, Built], key: Hashable, built: Built) -> Built:
+def remember[Built](table: dict[Hashable, Built], key: Hashable, built: Built) -> Built:
     """The oldest gives way, so that ever new shapes cannot fill the device with bindings and constants."""
     table[key] = built
     if len(table) > MOST_PROGRAMS:

@@ -88,7 +88,7 @@ def narrow(values, dtype: tl.constexpr):
 
 @triton.jit
 def _to_fnuz(values, dtype: tl.constexpr):
-    """To nearest even. Triton 3.6 crashes on its own conversion for gfx942 and gfx950."""
+    """To nearest even. Triton's own conversion exists for AMD alone, so only an AMD GPU could test it."""
     lowest: tl.constexpr = 1 - dtype.exponent_bias
     exponent = tl.maximum((tl.abs(values).to(tl.int32, bitcast=True) >> 23) - 127, lowest)
     per_step = ((127 + dtype.fp_mantissa_width - exponent) << 23).to(tl.float32, bitcast=True)

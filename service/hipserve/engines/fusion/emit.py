@@ -146,7 +146,7 @@ class Emitter:
     def _store(self, stores: Sequence[Store], terms: Sequence[Expr]) -> None:
         """All values and loads first, so that an output may be the memory of an input.
 
-        A value is stored after those made from it: Triton 3.6 would make them from its store's copy, too early.
+        A value is stored after those made from it: Triton may otherwise make them from its store's copy, too early.
         """
         texts = []
         for store in stores:

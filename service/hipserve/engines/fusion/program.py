@@ -205,8 +205,6 @@ def _baked(tensor: Tensor) -> Expr:
     assert tensor.value is not None
     if tensor.data_type == DataType.BOOLEAN:
         return TRUE if tensor.value else FALSE
-    if tensor.value == 0 and math.copysign(1, tensor.value) < 0:  # Triton 3.6 drops the sign of a literal zero
-        return const(-(2**63), "int64").bits_as("float64")
     return const(
         tensor.value, "float64" if tensor.data_type.is_float else "int64" if tensor.value < 2**63 else "uint64"
     )

@@ -1,13 +1,11 @@
 """What a lowering is."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
 from hipserve.torch.values import Dims, Shape, Value
-
-Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
 LOWERINGS: dict[str, Callable[..., Any]] = {}
 
@@ -38,7 +36,7 @@ class Call(NamedTuple):
         return self.dims, self.dtype
 
 
-def lowers(*names: str) -> Callable[[Lowering], Lowering]:
+def lowers[Lowering: Callable[..., Any]](*names: str) -> Callable[[Lowering], Lowering]:
     """Registers a function for every overload of these ops.
 
     It gets a `Call`, then the op's arguments with values for tensors. It returns a value for each result, which the
