@@ -39,7 +39,7 @@ def pointwise(seed, data_type=None, mode=None, modes=MODES, types=FLOATS):
     graph, inputs = case.finish()
     if mode.name.startswith(("CMP", "LOGICAL")):  # ties and zeros must occur
         inputs = {name: np.round(array.astype(np.float64)).astype(array.dtype) for name, array in inputs.items()}
-    elif case.data_type.bits >= 32 and case.data_type.is_integer:  # past what a float holds exactly
+    elif case.data_type.bits >= 32 and case.data_type.is_integral:  # past what a float holds exactly
         inputs["in_0"] = inputs["in_0"] * (2 ** (case.data_type.bits - 5) + 1)
     return graph, inputs
 

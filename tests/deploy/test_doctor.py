@@ -6,7 +6,7 @@ import tomllib
 import pytest
 
 from hipserve.runtime import node as real_node
-from hipserve.runtime.diagnosis import TRITON_VERSIONS
+from hipserve.runtime.diagnosis import TRITON_VERSION
 from tests.deploy.support import ROOT, call, fake_package, on_python_path, rows, tool
 from tests.service.support import COMMAND
 
@@ -154,5 +154,5 @@ def test_a_gpu_is_seen_on_the_bus_with_no_driver(card, expected, tmp_path, monke
 
 def test_it_wants_the_triton_that_the_extras_install():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    wanted = "triton>={}.{},<{}.{}".format(*TRITON_VERSIONS[0], *TRITON_VERSIONS[1])
+    wanted = f"triton~={TRITON_VERSION}.0"
     assert wanted in extras["rocm"] and wanted in extras["cuda"]

@@ -24,7 +24,7 @@ def convert(array, data_type):
     """From float64, int64 or bool."""
     if data_type is DataType.BOOLEAN:
         return np.asarray(array != 0)
-    if data_type.is_integer:
+    if data_type.is_integral:
         info = ml_dtypes.iinfo(data_type.numpy)
         if array.dtype.kind == "f":
             whole = [0 if x != x else int(min(max(x, info.min), info.max)) for x in array.ravel().tolist()]

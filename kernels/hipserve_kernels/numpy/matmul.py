@@ -62,7 +62,7 @@ def groups(first_token_offset: ndarray, rows: int) -> Iterator[tuple[int, slice]
     """The groups that have rows."""
     starts = first_token_offset.ravel()
     check_offsets("first_token_offset", starts, rows)
-    ends = np.append(starts[1:], rows)
+    ends = np.append(starts[1:], np.int64(rows))
     for group in np.flatnonzero(ends > starts).tolist():
         yield group, slice(int(starts[group]), int(ends[group]))
 

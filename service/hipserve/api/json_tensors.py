@@ -118,7 +118,7 @@ def _encode_input(tensor: InferTensor, given: tuple[Any, ...] | bytes) -> bytes:
     if types - allowed:
         wrong = next(value for value in values if type(value) not in allowed)
         raise InvalidRequest(f"{name} is {tensor.datatype}, so its data cannot hold {quote(wrong)}")
-    if data_type.is_integer and values:
+    if data_type.is_integral and values:
         limits = ml_dtypes.iinfo(data_type.numpy)
         if min(values) < limits.min or max(values) > limits.max:
             raise InvalidRequest(f"{name} is {tensor.datatype}, which holds {limits.min} to {limits.max} only")

@@ -62,12 +62,12 @@ class DataType(IntEnum):
         return names.get(self.name, self.name)
 
     @cached_property
-    def is_integer(self) -> bool:
+    def is_integral(self) -> bool:
         return "INT" in self.name
 
     @cached_property
     def is_float(self) -> bool:
-        return not self.is_integer and self not in (DataType.UNSET, DataType.BOOLEAN)
+        return not self.is_integral and self not in (DataType.UNSET, DataType.BOOLEAN)
 
     def convert(self, value: float) -> float:
         """The number that `value` becomes in this type. Floats round; an integer must fit."""

@@ -194,7 +194,7 @@ class Node(_Declared):
                 raise self.wrong_type(tensor, "a floating-point type")
 
     def is_index(self, tensor: Tensor) -> None:
-        if not tensor.data_type.is_integer or tensor.data_type.bits < 8:
+        if not tensor.data_type.is_integral or tensor.data_type.bits < 8:
             raise self.wrong_type(tensor, "an integer type of 8 bits or more")
 
     def is_set(self, name: str) -> None:

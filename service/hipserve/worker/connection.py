@@ -15,6 +15,7 @@ import msgspec
 
 from hipserve.errors import DeviceUnavailable, HipserveError, Overloaded
 from hipserve.settings import Settings, named
+from hipserve.worker import memfd
 from hipserve.worker.channel import Child, Link
 from hipserve.worker.messages import Done, Request, Run, Start, Status, Tune
 
@@ -66,9 +67,8 @@ class Connection:
         # Only the control link tells of the end, so that the worker's last words come first.
         control = Link(self._on_status, lambda: self.end("its worker process died"))
         self._links = [Link(partial(self._on_done, handle), lambda: None) for handle in range(settings.handles)]
-        descriptor = os.memfd_create("hipserve-staging")
+        descriptor = memfd.create("staging", settings.handles * self.staging_bytes)
         try:
-            os.posix_fallocate(descriptor, 0, settings.handles * self.staging_bytes)
             self._staging = mmap.mmap(descriptor, 0)
             self._child = await Child.start("hipserve.worker.process", [control, *self._links], [descriptor])
         finally:

@@ -1,6 +1,5 @@
 """A worker's memory: the buffers of clients, and scratch for runs, under one budget."""
 
-import fcntl
 import mmap
 import os
 import threading
@@ -12,6 +11,7 @@ import numpy as np
 
 from hipserve.errors import OutOfMemory
 from hipserve.runtime import Block, BufferPool, Device, Handle
+from hipserve.worker import memfd
 from hipserve.worker.messages import Allocate
 
 
@@ -52,7 +52,7 @@ class Memory:
 
     def allocate(self, request: Allocate, handle: Handle) -> str | None:
         if request.shared_name:
-            return self._share(request)
+            return self._share(request, request.shared_name)
         block = self.borrow(request.nbytes, request.owner, handle, request.zeroed)
         self._end_loan()
         self.buffers[request.buffer] = Resident(block.address, False, lambda: self.pool.release(block))
@@ -93,16 +93,12 @@ class Memory:
                     return self.pool.allocate(nbytes)
                 self._returned.wait()
 
-    def _share(self, request: Allocate) -> str:
-        """A sealed memfd: no client can truncate it, /dev/shm does not bound it, and it ends with its last user."""
+    def _share(self, request: Allocate, name: str) -> str:
         size = -(-request.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
         with ExitStack() as undo:
             try:
-                descriptor = os.memfd_create(f"hipserve-{request.shared_name}", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+                descriptor = memfd.create(name, size)
                 undo.callback(os.close, descriptor)
-                os.fchmod(descriptor, 0o600)
-                os.posix_fallocate(descriptor, 0, size)
-                fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
                 mapping = undo.enter_context(mmap.mmap(descriptor, size))
             except OSError as error:
                 raise OutOfMemory(f"cannot reserve {size} bytes of shared memory: {error.strerror}") from None

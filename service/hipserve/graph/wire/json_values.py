@@ -37,7 +37,7 @@ def parse(data: bytes, limits: GraphLimits) -> Any:
 def _measure(text: bytes, limits: GraphLimits) -> None:
     """Refuse what would take too much stack or memory to parse, from the brackets and commas outside strings."""
     unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in text else text
-    depth, size, in_string = 0, 0, np.False_
+    depth, size, in_string = 0, 0, False
     for start in range(0, len(unescaped), _CHUNK):
         if not (chunk := unescaped[start : start + _CHUNK].translate(None, _NOT_STRUCTURE)):
             continue
@@ -50,7 +50,7 @@ def _measure(text: bytes, limits: GraphLimits) -> None:
         containers, values = np.count_nonzero(steps > 0), np.count_nonzero((symbols == ord(",")) & ~quoted)
         size += int(containers * _CONTAINER_BYTES + values * _VALUE_BYTES)
         limits.enforce("max_graph_bytes", size, "the graph decodes to at least {} bytes")
-        depth, in_string = depths[-1], quoted[-1]
+        depth, in_string = int(depths[-1]), bool(quoted[-1])
     if depth > 0 and len(text) > _LONG_BYTES:
         raise InvalidGraph(f"the JSON is malformed or cut short: {depth} of its brackets are never closed")
 
