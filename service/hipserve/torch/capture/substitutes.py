@@ -146,7 +146,9 @@ def _body_of(function: Any) -> Callable[..., Any]:
     names = function.__globals__ | dict.fromkeys(
         ["has_torch_function", "has_torch_function_variadic"], lambda *_: False
     )
-    return types.FunctionType(function.__code__, names, function.__name__, function.__defaults__)
+    body = types.FunctionType(function.__code__, names, function.__name__, function.__defaults__)
+    body.__kwdefaults__ = function.__kwdefaults__
+    return body
 
 
 _SUBSTITUTES: dict[Any, Callable[..., Any]] = {
