@@ -254,7 +254,7 @@ FAMILIES = (
     attention_backward,
     indexing,
 )
-SURVEYS = {"width": range(15), "unseen": range(300, 315)}  # move `unseen` on once a rule is chosen for one of its cases
+SURVEYS = {"width": range(15), "unseen": range(200, 230)}  # move `unseen` on once a rule is chosen for one of its cases
 for survey, turns in SURVEYS.items():
     for family, turn in itertools.product(FAMILIES, turns):
         register(survey, family, turn)

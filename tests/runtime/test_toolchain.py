@@ -109,3 +109,10 @@ def test_error_in_hip_source_gives_the_compilers_log(hiprtc, name):
         compile_kernel(
             Source("hip", "broken", 'extern "C" __global__ void broken() { no_such_name; }', ()), TARGETS[name]
         )
+
+
+def test_the_amd_pass_that_crashes_at_random_does_not_run(monkeypatch, capfd):
+    monkeypatch.setenv("MLIR_ENABLE_DUMP", "1")
+    compile_kernel(ADD_SCALAR, TARGETS["gfx942"])
+    passes = capfd.readouterr().err
+    assert "TritonAMDGPUConvertToBufferOps" in passes and "FoldTrueCmpI" not in passes

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 from triton import knobs
-from triton._C.libtriton import ir
+from triton._C.libtriton import amd, ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler.compiler import ASTSource, make_backend
 from triton.language import constexpr
@@ -20,6 +20,8 @@ from hipserve.triton_source import LANGUAGE_LOCK, define
 ADDED_POINTERS = 2  # Triton ends every parameter list with global scratch and profiling scratch
 
 knobs.compilation.disable_line_info = True  # it would put the installation's paths into binaries
+# This pass crashes at random, on about one attention kernel in a few hundred. Skipping it hardly changes the code.
+amd.passes.ttgpuir.add_fold_true_cmpi = lambda manager: None
 
 
 def compile_triton(source: Source, target: Target) -> tuple[Binary, str]:
