@@ -147,8 +147,6 @@ def draw(P, C: tl.constexpr, b, heads, queries, first_key, count: tl.constexpr):
     key = scalar(P, C.seed, tl.int64) + (offset >> 32)
     w0, w1, w2, w3 = tl.philox(key, zeros + fours, zeros + i, zeros + b * C.heads + h, zeros + offset.to(tl.int32))
     words = tl.reshape(tl.join(tl.join(w0, w2), tl.join(w1, w3)), (queries.shape[0], count))
-    if C.precision == "float64":  # a maximum of one hides the joins, whose layout no GPU has checked in float64
-        words = tl.max(words[:, :, None], 2)
     return (words >> 8).to(tl.float32) * 2.0**-24 >= C.dropout_probability
 
 

@@ -102,7 +102,7 @@ class Arguments:
             varies=any(isinstance(arg, Check) for arg in self._positions),
             late_scale=scale if plain and 2**-60 < scale < 2**60 else None,
             operand_type=TRITON_TYPES[operands],
-            precision=precision([node], self._flow) if operands == DataType.FLOAT else "ieee",
+            precision=precision(self._flow) if operands == DataType.FLOAT else "ieee",
             weight_type=TRITON_TYPES[node.q.data_type] if node.q.data_type.bits == 8 else None,
             **places,
         )

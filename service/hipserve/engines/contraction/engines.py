@@ -42,7 +42,7 @@ class _ProductEngine(FusedEngine):
                 results.update(flow.writes[node])
                 later.append(node)
         operands = sum(tensor.nbytes for tensor in anchor.inputs)
-        how = precision(nodes[: position + 1], flow, is_float32=real_kind(anchor) == FLOAT32)
+        how = precision(flow, is_float32=real_kind(anchor) == FLOAT32)
         multiplier = Multiplier(program, how, Epilogue.after(anchor, later, flow), operands)
         self.write_product(multiplier, anchor, nodes[:position])
         program.finish()
