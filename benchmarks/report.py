@@ -79,14 +79,15 @@ def width_by_family():
     return table(["Family", "Worst", "Geometric mean", "Best"], rows)
 
 
-def width_served():
+def served():
     ways, rows = ("http", "client", "command", "eager"), []
     for size in ("tiny", "odd", "large"):
-        chosen = [case["served"] for case in cases("width") if "served" in case and f"-{size}-" in case["name"]]
+        chosen = [case for case in cases("served") if f"-{size}-" in case["name"]]
         spans = (sorted(each[way] / 1000 for each in chosen) for way in ways)
         megabytes = median(each["bytes"] for each in chosen) / 1e6
         rows.append([size, f"{megabytes:.2f}", *(f"{median(span):,.2f} ({span[-1]:,.2f})" for span in spans)])
-    return table(["Size", "MB in and out", "Plain HTTP", "Client", "`hipserve run`", "Eager, with no service"], rows)
+    header = ["Size", "MB in and out", "Plain HTTP", "Client", "`hipserve run`", "Eager, with no service"]
+    return f"{machine('served')}\n\n{table(header, rows)}"
 
 
 def against_each_peer(name, unit=1, digits=0):
@@ -153,7 +154,7 @@ SECTIONS = {
     "layers": lambda: survey("layers"),
     "width": lambda: survey("width"),
     "width-by-family": width_by_family,
-    "width-served": width_served,
+    "served": served,
     "service": lambda: against_each_peer("service"),
     "service-cpu": lambda: against_each_peer("service-cpu"),
     "steps": lambda: against_each_peer("steps", 1000, 2),

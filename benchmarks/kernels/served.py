@@ -1,6 +1,6 @@
 """Times each node family from host memory to host memory: over plain HTTP, by the client and by `hipserve run`.
 
-It adds these microseconds to a tiny, an odd and a large case of each family in width.json.
+It takes a tiny, an odd and a large case of each, and writes the figures as JSON. Times are microseconds.
 """
 
 import argparse
@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 from pathlib import Path
 
 import safetensors.torch
@@ -86,16 +87,17 @@ def measure(client, case, plan, device, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", nargs="?", type=Path, default=Path(__file__).parent.parent / "results/width.json")
-    file, device = parser.parse_args().file, "cuda" if torch.cuda.is_available() else "cpu"
-    report = json.loads(file.read_text())
-    names = {width.name(each, turn) for each in width.FAMILIES for turn in range(3)}
-    chosen = [(result, build(result["name"])) for result in report["cases"] if result["name"] in names]
+    parser.add_argument("--output", type=Path, default=Path(__file__).parent.parent / "results/served.json")
+    file, device = parser.parse_args().output, "cuda" if torch.cuda.is_available() else "cpu"
+    names = [width.name(each, turn) for each in width.FAMILIES for turn in range(3)]
+    cases = [build(name) for name in names]
+    versions = {"torch": torch.__version__, "triton": version("triton")}
     with tempfile.TemporaryDirectory() as folder, hipserve.local() as client, ThreadPoolExecutor(8) as pool:
-        plans = list(pool.map(client.build, [case.graph for _, case in chosen]))
-        for (result, case), plan in zip(chosen, plans, strict=True):
-            result["served"] = measure(client, case, plan, device, Path(folder))
-            print(result["name"], result["served"], flush=True)
+        report = {"device": client.devices()[0].product, "versions": versions, "cases": []}
+        plans = list(pool.map(client.build, [case.graph for case in cases]))
+        for name, case, plan in zip(names, cases, plans, strict=True):
+            report["cases"].append({"name": name} | measure(client, case, plan, device, Path(folder)))
+            print(report["cases"][-1], flush=True)
             file.write_text(json.dumps(report, indent=1) + "\n")
 
 
